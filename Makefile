@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: setup train test lint bench
+
+setup: .venv/.basic
+
+train: .venv/.basic
+	$(BIN)/python ppo_atari.py $(ARGS)
+
+test: .venv/.extras
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+lint: .venv/.extras
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/.extras .venv-tianshou/.ready
+	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+.venv/.basic: requirements.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -r requirements.txt
+	touch $@
+
+.venv/.extras: .venv/.basic pyproject.toml
+	$(BIN)/python -m pip install -r requirements.txt -e ".[run,bench,dev]"
+	touch $@
+
+# Tianshou has many dependencies of its own, so it is kept apart, on the same torch and Box2D.
+.venv-tianshou/.ready: requirements.txt
+	$(PYTHON) -m venv .venv-tianshou
+	.venv-tianshou/bin/python -m pip install -c requirements.txt tianshou==2.1.0 box2d pygame-ce
+	touch $@
