@@ -1,0 +1,1 @@
+"""All that the scripts share: the Atari wrappers and layer initialisation."""

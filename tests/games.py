@@ -1,0 +1,164 @@
+"""Tiny environments with known answers. Use one as `--env-id tests.games:Catch-v0`.
+
+Each `Game` is registered once for each kind of learner, as in `tests.games:CounterImage-v0`:
+Image (pictures and buttons), Discrete (vectors and buttons) and Box (vectors and levers).
+"""
+
+import os
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+
+class Game(gym.Env):
+    """Shows its state, 0 to 2. Subclasses write `play(right)`; `right` is the action's side."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+
+    def __init__(self, kind, render_mode=None):
+        self.kind, self.render_mode, self.lifetime = kind, render_mode, 0
+        image = spaces.Box(0, 255, (6, 6), np.uint8)
+        self.observation_space = image if kind == "Image" else spaces.Box(0, 1, (3,))
+        self.action_space = spaces.Box(-1, 1, (1,)) if kind == "Box" else spaces.Discrete(2)
+
+    def show(self):
+        lights = np.eye(3, dtype=np.float32)[self.state]
+        image = (255 * np.tile(lights.repeat(2), (6, 1))).astype(np.uint8)
+        return image if self.kind == "Image" else lights
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        if seed is not None and "GAME_SEED_LOG" in os.environ:
+            with open(os.environ["GAME_SEED_LOG"], "a") as log:
+                print(seed, file=log)
+        self.state, self.steps = int(self.np_random.integers(3)), 0
+        return self.show(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        self.steps, self.lifetime = self.steps + 1, self.lifetime + 1
+        reward, terminated, truncated = self.play(np.ravel(action)[0] > 0)
+        return self.show(), reward, terminated, truncated, {}
+
+    def render(self):
+        return np.full((16, 16, 3), 100 * self.state, dtype=np.uint8)
+
+
+class Counter(Game):
+    """Four steps of 2.5, so that copies end together."""
+
+    def play(self, right):
+        return 2.5, self.steps == 4, False
+
+
+class Dice(Game):
+    """Lasts 1, 11 or 21 steps, by its seed, and pays 1 for each."""
+
+    def play(self, right):
+        return 1.0, self.steps > 10 * self.state, False
+
+
+class Endless(Game):
+    def play(self, right):
+        return 1.0, False, False
+
+
+class Match(Game):
+    """One step. Right wins in state 1, and left in the others."""
+
+    def play(self, right):
+        return float(right == (self.state == 1)), True, False
+
+
+class Fork(Game):
+    """One step, which always ends in state 1. State 1 pays 1 and state 2 pays -1, and they
+    terminate. State 0 pays nothing and runs out of time, so its value is gamma."""
+
+    def play(self, right):
+        start, self.state = self.state, 1
+        return (0.0, 1.0, -1.0)[start], start != 0, start == 0
+
+
+class InfiniteReward(Game):
+    def play(self, right):
+        return np.inf if self.lifetime > 40 else 1.0, self.steps == 4, False
+
+
+class NanObservation(Counter):
+    def show(self):
+        return super().show() * (np.nan if self.lifetime > 40 else 1)
+
+
+class Buggy(Game):
+    """Raises, on rank GAME_BUGGY_RANK if that is given."""
+
+    def play(self, right):
+        if self.lifetime > 40 and os.environ.get("GAME_BUGGY_RANK") == os.environ.get("PMI_RANK"):
+            raise ZeroDivisionError("a bug in the game")
+        return 1.0, self.steps == 4, False
+
+
+class Stuck(Game):
+    """Creates the file GAME_STUCK, and hangs in its first step."""
+
+    def play(self, right):
+        Path(os.environ["GAME_STUCK"]).touch()
+        time.sleep(600)
+
+
+class Catch(gym.Env):
+    """Move the blue paddle under the falling red ball: 1 for a catch, 0 for a miss."""
+
+    observation_space = spaces.Box(0, 255, (5, 5, 3), np.uint8)
+    action_space = spaces.Discrete(3, start=-1)
+
+    def show(self):
+        screen = np.zeros((5, 5, 3), dtype=np.uint8)
+        screen[4, self.paddle] = 100, 200, 255
+        screen[self.row, self.column] = 255, 150, 100
+        return screen
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.row, self.column, self.paddle = 0, self.np_random.integers(5), 2
+        return self.show(), {}
+
+    def step(self, action):
+        self.row, self.paddle = self.row + 1, np.clip(self.paddle + action, 0, 4)
+        landed = self.row == 4
+        return self.show(), float(landed and self.paddle == self.column), landed, False, {}
+
+
+class Spaces(gym.Env):
+    """Any spaces, in episodes of one step. Pays minus the action's distance from `best`."""
+
+    def __init__(self, observation_space, action_space, best=0):
+        self.observation_space, self.action_space, self.best = observation_space, action_space, best
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(0)
+        self.obs = self.observation_space.sample()
+        return self.obs, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        return self.obs, -float(np.abs(action - np.array(self.best)).sum()), True, False, {}
+
+
+def with_spaces(name, observation_space, action_space, best=0, **spec):
+    """Register a `Spaces` game, and return its id."""
+    settings = dict(observation_space=observation_space, action_space=action_space, best=best)
+    gym.registry.pop(f"{name}-v0", None)
+    gym.register(f"{name}-v0", Spaces, kwargs=settings, disable_env_checker=True, **spec)
+    return f"{name}-v0"
+
+
+gym.register("Catch-v0", Catch)
+with_spaces("Unsuitable", spaces.Box(0, 1, (3,)), spaces.MultiBinary(2))
+for game in (Counter, Dice, Endless, Match, Fork, InfiniteReward, NanObservation, Buggy, Stuck):
+    for kind in ("Image", "Discrete", "Box"):
+        gym.register(f"{game.__name__}{kind}-v0", game, kwargs={"kind": kind})
