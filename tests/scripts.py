@@ -1,0 +1,192 @@
+"""The scripts under contract, and how the tests run them and read their output."""
+
+import importlib
+import json
+import multiprocessing
+import os
+import runpy
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+@dataclass(frozen=True)
+class Script:
+    name: str
+    kind: str  # of the games in tests/games.py
+    tiny: str  # flags for a run that updates at least every 16 steps
+    storage: str  # the flag that sizes its buffer
+
+    def __str__(self):
+        return self.name
+
+    @property
+    def module(self):
+        return importlib.import_module(self.name)
+
+    def game(self, name):
+        return f"tests.games:{name}{self.kind}-v0"
+
+    def flags(self, game="Counter", steps=64):
+        shared = ["--env-id", self.game(game), "--total-timesteps", steps, "--eval-episodes", 2]
+        return [*self.tiny.split(), *shared, "--device", "cpu", "--num-threads", 1]
+
+    def start(self, *flags, **options):
+        return Process(ROOT / f"{self.name}.py", *flags, **options)
+
+    def run(self, *flags, **options):
+        return self.start(*flags, **options).wait()
+
+    def train(self, directory, *flags, game="Counter", steps=64, **options):
+        return self.run(*self.flags(game, steps), "--run-dir", directory, *flags, **options)
+
+    def args(self, *flags):
+        return self.module.parse_args([str(flag) for flag in flags])
+
+
+ROLLOUT = "--num-envs 2 --num-steps 8 --update-epochs 1"
+REPLAY = "--trunk-sizes 16 --batch-size 8 --buffer-size 100 --learning-starts 8 --log-frequency 16"
+
+# A script joins the contract tests with a line here.
+SCRIPTS = [
+    PPO := Script("ppo_atari", "Image", f"{ROLLOUT} --num-minibatches 2", "--num-steps"),
+    BDQ := Script("bdq_bipedal", "Box", f"{REPLAY} --num-envs 2", "--buffer-size"),
+    TRPO := Script("trpo_mpi", "Box", ROLLOUT, "--num-steps"),
+    DQN := Script("dqn_factory", "Discrete", REPLAY, "--buffer-size"),
+]
+
+# Importing torch takes seconds, so most processes are forked from one that has done that alone.
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["torch._dynamo", "tests.scripts", "tyro", "gymnasium", "imageio"])
+
+
+def run_as_main(argv, cwd, env, out, err):
+    os.setsid()
+    os.chdir(cwd)
+    os.environ.update(env)
+    os.dup2(os.open(out, os.O_WRONLY), 1)
+    os.dup2(os.open(err, os.O_WRONLY), 2)
+    sys.argv = argv
+    runpy.run_path(argv[0], run_name="__main__")
+
+
+class Process:
+    """A script in a process, and session, of its own. With a `launcher` it starts from nothing."""
+
+    running = set()  # noqa: RUF012
+
+    def __init__(self, script, *flags, cwd=ROOT, env=None, launcher=None):
+        argv, env = [str(script), *map(str, flags)], {"PYTHONPATH": str(ROOT)} | (env or {})
+        self.files = out, err = [tempfile.NamedTemporaryFile() for _ in range(2)]  # noqa: SIM115
+        if launcher:
+            self.process = subprocess.Popen(
+                [*launcher, *argv],
+                cwd=cwd,
+                env=os.environ | env,
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=err,
+                start_new_session=True,
+            )
+        else:
+            self.process = FORKS.Process(
+                target=run_as_main, args=(argv, cwd, env, out.name, err.name)
+            )
+            self.process.start()
+        self.pid = self.process.pid
+        self.running.add(self)
+
+    @property
+    def status(self):
+        return self.process.poll() if hasattr(self.process, "poll") else self.process.exitcode
+
+    @property
+    def stdout(self):
+        return Path(self.files[0].name).read_text()
+
+    @property
+    def stderr(self):
+        return Path(self.files[1].name).read_text()
+
+    @property
+    def result(self):
+        assert self.status == 0, self.stderr
+        return strict_json(self.stdout.splitlines()[-1])
+
+    def wait(self, seconds=180):
+        wait_for(lambda: self.status is not None, seconds)
+        return self
+
+    def wait_until(self, condition):
+        wait_for(lambda: self.status is not None or condition())
+        assert self.status is None, self.stderr
+        return self
+
+    def kill(self):
+        if self.status is None:
+            parent = psutil.Process(self.pid)
+            for process in (*parent.children(recursive=True), parent):
+                process.kill()
+        self.running.discard(self)
+
+    def assert_refused(self, *words):
+        """A user's mistake: status 2, and one or two lines that hold these words."""
+        assert self.status == 2, self.stderr
+        assert 1 <= len(self.stderr.splitlines()) <= 2, self.stderr
+        assert all(str(word) in self.stderr for word in words), self.stderr
+        assert not self.stdout
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+
+
+def all_ended(processes):
+    try:
+        return all(not p.is_running() or p.status() == psutil.STATUS_ZOMBIE for p in processes)
+    except psutil.NoSuchProcess:
+        return False  # one has just gone: look again
+
+
+def strict_json(text):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    return json.loads(text, parse_constant=refuse)
+
+
+def checkpoint(directory, name="checkpoint.pt"):
+    return torch.load(Path(directory, name), weights_only=True)
+
+
+def saved_step(directory):
+    return checkpoint(directory)["global_step"] if Path(directory, "checkpoint.pt").exists() else -1
+
+
+def events(directory):
+    return EventAccumulator(str(directory), size_guidance={"scalars": 0}).Reload()
+
+
+def curve(directory, tag):
+    """The steps and the values that TensorBoard shows for a tag."""
+    points = events(directory).Scalars(tag)
+    return [point.step for point in points], [point.value for point in points]
+
+
+def same(a, b):
+    """Whether two checkpoints, or parts of them, are equal bit for bit."""
+    if isinstance(a, dict):
+        return a.keys() == b.keys() and all(same(a[key], b[key]) for key in a)
+    return torch.equal(a, b) if isinstance(a, torch.Tensor) else a == b

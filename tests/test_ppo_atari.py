@@ -1,0 +1,332 @@
+"""ppo_atari.py: its mathematics, probes with known answers, and its two fast paths."""
+
+import copy
+import math
+from dataclasses import replace
+from functools import partial
+
+import imageio.v2 as imageio
+import numpy as np
+import pytest
+import stable_baselines3 as sb3
+import torch
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.logger import Logger
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import ppo_atari as ppo
+from common.atari import make_atari_envs
+from ppo_atari import Args
+from tests.scripts import PPO, checkpoint, curve, events, same
+
+CPU = torch.device("cpu")
+SMALL = Args(num_envs=2, num_steps=16, precision="float32", device="cpu", eval_episodes=0)
+
+
+def collected(args=SMALL, device=CPU):
+    """An agent, and a rollout that it has played."""
+    torch.manual_seed(0)
+    envs = ppo.make_envs(args, args.num_envs)
+    agent = ppo.Agent(envs, args, device)
+    rollout = ppo.Rollout(args.num_steps, args.num_envs, agent.num_actions, device)
+    obs, _ = envs.reset(seed=list(range(args.num_envs)))
+    rollout.last_obs, _ = ppo.collect(envs, obs, agent, agent.act, rollout, args)
+    return agent, rollout
+
+
+def gradient(agent):
+    return torch.cat([p.grad.flatten() for p in agent.parameters()])
+
+
+# ---- Mathematics ----
+
+
+def test_gae_by_hand():
+    # The second step runs out of time with a last value of 4. The third is terminal.
+    columns = [1.0, 2, 3], [1.0, 2, 5], [2.0, 4, 0], [False, True, True]
+    advantages = ppo.compute_gae(*(np.array(c)[:, None] for c in columns), gamma=0.5, lam=0.5)
+    assert advantages.ravel().tolist() == [1 + 0.25 * 2, 2, -2]
+
+
+def test_collected_advantages_equal_stable_baselines3():
+    args = replace(SMALL, env_id=PPO.game("Counter"), num_steps=18, gamma=0.9, gae_lambda=0.8)
+    agent, rollout = collected(args)
+    envs = ppo.make_envs(args, 2)
+    spaces = envs.single_observation_space, envs.single_action_space
+    peer = RolloutBuffer(18, *spaces, "cpu", gamma=0.9, gae_lambda=0.8, n_envs=2)
+    peer.rewards[:], peer.values[:] = rollout.rewards, rollout.values
+    peer.episode_starts[1:] = rollout.ended[:-1]
+    last_values = agent.act(torch.as_tensor(rollout.last_obs))[2]
+    peer.compute_returns_and_advantage(last_values, rollout.ended[-1])
+    assert rollout.ended.sum() == 8 and (rollout.rewards == 1).all()
+    np.testing.assert_allclose(rollout.advantages, peer.advantages, atol=1e-5)
+
+
+@pytest.mark.parametrize("norm_adv", [True, False])
+def test_losses_and_gradients_equal_stable_baselines3(norm_adv):
+    peer = sb3.PPO(
+        "MlpPolicy",
+        make_vec_env("CartPole-v1", 1),
+        n_steps=64,
+        n_epochs=1,
+        clip_range=0.1,
+        ent_coef=0.03,
+        vf_coef=0.35,
+        max_grad_norm=1e9,
+        normalize_advantage=norm_adv,
+        device="cpu",
+        seed=0,
+    ).learn(64)
+    peer.set_logger(Logger(None, []))
+    policy, buffer = peer.policy, peer.rollout_buffer
+    old_policy = copy.deepcopy(policy.state_dict())
+    obs, actions = torch.tensor(buffer.observations), torch.tensor(buffer.actions).long().ravel()
+    with torch.no_grad():
+        old_log_pi = policy.get_distribution(obs).distribution.logits
+        buffer.log_probs[:] = old_log_pi.gather(1, actions[:, None])
+        policy.action_net.weight += 0.1 * torch.randn_like(old_policy["action_net.weight"])
+    old_values, advantages = (torch.tensor(x).ravel() for x in (buffer.values, buffer.advantages))
+
+    args = Args(clip_vloss=False, ent_coef=0.03, vf_coef=0.7, norm_adv=norm_adv)
+    log_pi, values = policy.get_distribution(obs).distribution.logits, policy.predict_values(obs)
+    loss, ours = ppo.ppo_loss(
+        log_pi, values[:, 0], actions, old_log_pi, old_values, advantages, args
+    )
+    policy.zero_grad()
+    loss.backward()
+    our_gradient = gradient(policy)
+    peer.train()
+
+    theirs = {name.removeprefix("train/"): x for name, x in peer.logger.name_to_value.items()}
+    assert 0.1 < theirs["clip_fraction"] < 0.9
+    for mine, name in [
+        (loss, "loss"),
+        (ours["policy_loss"], "policy_gradient_loss"),
+        (2 * ours["value_loss"], "value_loss"),
+        (-ours["entropy"], "entropy_loss"),
+        (ours["approx_kl"], "approx_kl"),
+        (ours["clipfrac"], "clip_fraction"),
+    ]:
+        assert mine.item() == pytest.approx(theirs[name], rel=1e-4), name
+    torch.testing.assert_close(our_gradient, gradient(policy))
+
+
+def test_value_clipping_by_hand():
+    # From 0: too far towards the return, too far away from it, and within the range.
+    values, returns = torch.tensor([2.0, -2, 0.25], requires_grad=True), torch.tensor([3.0, 1, 1])
+    loss = ppo.clipped_value_loss(values, torch.zeros(3), returns, 0.5)
+    assert loss.item() == pytest.approx(0.5 * (2.5**2 + 3**2 + 0.75**2) / 3)
+    assert torch.autograd.grad(loss, values)[0].tolist() == pytest.approx([0, -1, -0.25])
+
+
+def test_the_loss_clips_values_and_logs_exact_figures_by_hand():
+    old, new = torch.tensor([[0.5, 0.5]] * 2).log(), torch.tensor([[0.5, 0.5], [0.8, 0.2]]).log()
+    batch = torch.ones(2), torch.tensor([0, 1]), old, torch.zeros(2), torch.ones(2)
+    stats = {name: x.item() for name, x in ppo.ppo_loss(new, *batch, Args())[1].items()}
+    kl = 0.5 * math.log(0.5 / 0.8) + 0.5 * math.log(0.5 / 0.2)
+    expected = dict(kl_min=0, kl_max=kl, kl_mean=kl / 2, ratio_deviation=0.3, value_loss=0.405)
+    assert {name: stats[name] for name in expected} == pytest.approx(expected)
+
+
+def test_explained_variance_by_hand():
+    returns = torch.tensor([0.0, 2, 4])
+    assert ppo.explained_variance(returns / 2, returns) == pytest.approx(0.75)
+    assert ppo.explained_variance(returns, torch.ones(3)) == 0
+
+
+def test_the_network_starts_with_its_gains():
+    agent = ppo.Agent(ppo.make_envs(SMALL, 1), SMALL, CPU)
+    layers = agent.trunk[0], agent.trunk[7], agent.actor, agent.critic
+    norms = [layer.weight[0].norm().item() for layer in layers]
+    assert norms == pytest.approx([2**0.5, 2**0.5, 0.01, 1], rel=1e-4)
+    assert sum(p.numel() for p in agent.parameters()) == 1_684_128 + 513 * 5
+
+
+def test_a_separate_critic_sends_no_gradient_to_the_actor():
+    agent, rollout = collected(replace(SMALL, shared_trunk=False))
+    agent(rollout.obs[0])[1].sum().backward()
+    assert agent.trunk[0].weight.grad is None and agent.critic_trunk[0].weight.grad.any()
+
+
+def test_actions_follow_the_policy():
+    probabilities = torch.tensor([0.1, 0.2, 0.7])
+    actions = ppo.Agent.act(lambda _: (probabilities.log().expand(50_000, 3), None), None)[0]
+    torch.testing.assert_close(actions.bincount() / 50_000, probabilities, atol=0.01, rtol=0)
+
+
+# ---- The update ----
+
+
+def test_a_minibatch_is_what_the_policy_saw_and_did():
+    agent, rollout = collected()
+    indices = torch.randperm(32)[:8]
+    obs, actions, log_pi, values, _ = rollout.minibatch(indices)
+    torch.testing.assert_close(agent(obs), (log_pi, values))
+    assert same(actions, rollout.actions[indices // 2, indices % 2])
+
+
+@pytest.mark.parametrize(("target_kl", "epochs"), [(None, 4), (0.6, 4), (0.4, 1)])
+def test_each_epoch_uses_each_step_once_until_the_target_kl(target_kl, epochs):
+    seen = []
+
+    def learn(indices):
+        seen.append(indices)
+        order = torch.tensor(float(len(seen) % 4))
+        return {"approx_kl": torch.tensor(0.5), "kl_min": order, "kl_max": order}
+
+    stats = ppo.update(learn, ppo.Rollout(16, 2, 4, CPU), replace(SMALL, target_kl=target_kl))
+    assert [len(indices) for indices in seen] == [8] * 4 * epochs
+    orders = torch.cat(seen).view(epochs, 32)
+    assert (orders.sort().values == torch.arange(32)).all() and len(orders.unique(dim=0)) == epochs
+    assert (stats["losses/kl_min"], stats["losses/kl_max"]) == (0, 3)
+
+
+def test_a_step_clips_the_whole_gradient_and_fused_adam_equals_plain():
+    args = replace(SMALL, max_grad_norm=0.01)
+    agent, rollout = collected(args)
+    plain = copy.deepcopy(agent).to(memory_format=torch.contiguous_format)
+    for network, fused in ((agent, True), (plain, False)):
+        optimizer = torch.optim.Adam(network.parameters(), 1e-3, eps=1e-5, fused=fused)
+        for _ in range(2):
+            stats = ppo.gradient_step(network, optimizer, rollout, args, torch.arange(8))
+        assert stats["grad_norm"] > 0.02
+        assert gradient(network).norm().item() == pytest.approx(0.01, rel=1e-3)
+    torch.testing.assert_close(agent.state_dict(), plain.state_dict(), atol=2e-5, rtol=0)
+
+
+def test_the_rate_anneals_linearly_and_every_figure_is_logged(tmp_path):
+    assert PPO.train(tmp_path / "a", "--learning-rate", 0.001, "--adam-eps", 0.5).status == 0
+    assert curve(tmp_path / "a", "charts/learning_rate")[1] == pytest.approx(
+        [1e-3, 7.5e-4, 5e-4, 2.5e-4]
+    )
+    (settings,) = checkpoint(tmp_path / "a")["optimizer"]["param_groups"]
+    assert (settings["lr"].item(), settings["eps"]) == pytest.approx((2.5e-4, 0.5))
+    names = "policy_loss value_loss entropy kl_mean kl_min kl_max approx_kl clipfrac"
+    for name in f"{names} ratio_deviation explained_variance".split():
+        assert f"losses/{name}" in events(tmp_path / "a").Tags()["scalars"]
+    assert PPO.train(tmp_path / "b", "--no-anneal-lr").status == 0
+    assert curve(tmp_path / "b", "charts/learning_rate")[1] == pytest.approx([2.5e-4] * 4)
+
+
+def test_minibatches_must_divide_the_rollout(tmp_path):
+    PPO.train(tmp_path / "run", "--num-minibatches", 3).assert_refused("--num-minibatches", "16")
+
+
+# ---- The fast paths ----
+
+
+def test_bfloat16_gradients_agree_with_float32():
+    agent, rollout = collected()
+    rollout.advantages.normal_()
+    gradients = []
+    for agent.mixed in (False, True):
+        assert {x.dtype for x in agent(rollout.obs[0])} == {torch.float32}
+        still = torch.optim.SGD(agent.parameters(), lr=0)
+        ppo.gradient_step(agent, still, rollout, SMALL, torch.arange(32))
+        gradients.append(gradient(agent))
+    exact, rounded = gradients
+    # Rounding tips about 2**-8 of the ReLUs over zero, for an error near the root of that.
+    assert 0 < (exact - rounded).norm() / exact.norm() < 0.1
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_auto_precision_follows_the_processor(monkeypatch, native):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
+    assert ppo.use_bfloat16("auto", CPU) == native
+    assert ppo.use_bfloat16("bfloat16", CPU) and not ppo.use_bfloat16("float32", CPU)
+    assert not ppo.use_bfloat16("auto", torch.device("cuda"))
+
+
+def test_the_stages_read_nothing_back_to_python():
+    """That would break CUDA graph capture. It can be seen without a GPU."""
+    called = set()
+
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            called.add(operator.__name__.split(".")[0])
+            return operator(*args, **kwargs or {})
+
+    agent, rollout = collected()
+    optimizer = torch.optim.Adam(agent.parameters(), torch.tensor(1e-3), fused=True)
+    with Spy():
+        agent.act(rollout.obs[0])
+        ppo.gradient_step(agent, optimizer, rollout, SMALL, torch.arange(8))
+    assert "_fused_adam_" in called
+    assert not called & {"_local_scalar_dense", "nonzero", "equal", "is_nonzero"}
+
+
+@pytest.mark.cuda
+def test_graph_and_eager_updates_agree_and_warm_up_adds_no_steps(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    device, results = torch.device("cuda"), []
+    agent, rollout = collected(device=device)
+    for graphs in (False, True):
+        network, rate = copy.deepcopy(agent), torch.tensor(1e-3, device=device)
+        optimizer = torch.optim.Adam(network.parameters(), rate, fused=True, capturable=graphs)
+        learn = partial(ppo.gradient_step, network, optimizer, rollout, SMALL)
+        learn = ppo.CudaGraph(learn) if graphs else learn
+        torch.manual_seed(0)
+        for size in (1e-4, 3e-5):
+            optimizer.param_groups[0]["lr"].fill_(size)
+            stats = ppo.update(learn, rollout, SMALL)
+        assert optimizer.state[network.actor.bias]["step"] == 32
+        results.append((network.state_dict(), stats))
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.cuda
+def test_a_graph_acts_on_new_observations_with_new_random_numbers():
+    agent, rollout = collected(device=torch.device("cuda"))
+    act = ppo.CudaGraph(agent.act)
+    actions, log_pi, values = map(torch.stack, zip(*map(act, rollout.obs), strict=True))
+    torch.testing.assert_close((log_pi, values), (rollout.log_pi, rollout.values))
+    assert len(actions[4:].unique(dim=0)) > 1
+
+
+# ---- Probes and the real emulator ----
+
+
+def test_a_time_limit_is_bootstrapped_and_a_terminal_state_is_not(tmp_path):
+    args = replace(SMALL, env_id=PPO.game("Fork"), gamma=0.5, total_timesteps=640)
+    ppo.train(replace(args, run_dir=str(tmp_path)))
+    envs = make_atari_envs(args.env_id, 30)
+    obs, _ = envs.reset(seed=0)
+    agent = ppo.Agent(envs, args, CPU)
+    agent.load_state_dict(checkpoint(tmp_path)["agent"])
+    values, states = agent.act(torch.as_tensor(obs))[2], envs.unwrapped.get_attr("state")
+    assert values[[states.index(1), states.index(2)]].tolist() == pytest.approx([1, -1], abs=0.1)
+    # The last observation is a stack, state 0 thrice and then state 1, that is never trained on.
+    last = torch.as_tensor(obs[[states.index(0)]])
+    last[0, -1] = torch.as_tensor(obs[states.index(1), -1])
+    assert values[states.index(0)].item() == pytest.approx(
+        0.5 * agent.act(last)[2].item(), abs=0.02
+    )
+    assert abs(values[states.index(0)]) > 0.05
+
+
+def test_catch_is_solved(tmp_path):
+    settings = dict(num_envs=8, num_steps=16, total_timesteps=6000, eval_episodes=100)
+    args = replace(SMALL, env_id="tests.games:Catch-v0", run_dir=str(tmp_path), **settings)
+    result = ppo.train(replace(args, learning_rate=1e-3, clip_coef=0.2))
+    assert result["eval_return_mean"] >= 0.95  # random play catches 0.2
+
+
+def test_breakout_trains_repeatably_and_is_filmed(tmp_path):
+    flags = "--env-id", "breakout", "--eval-episodes", 1
+    first = PPO.train(tmp_path / "a", *flags, "--capture-video").result
+    second = PPO.train(tmp_path / "b", *flags).result
+    assert same(checkpoint(tmp_path / "a"), checkpoint(tmp_path / "b"))
+    assert first["eval_length_mean"] == second["eval_length_mean"] > 100
+    with imageio.get_reader(next(tmp_path.glob("a/videos/*.mp4"))) as film:
+        assert film.count_frames() == first["eval_length_mean"]
+        assert film.get_data(0).shape == (210, 160, 3)
+
+
+def test_evaluation_ends_for_a_policy_that_never_serves(tmp_path):
+    agent = ppo.Agent(ppo.make_envs(SMALL, 1), SMALL, CPU)
+    agent.actor.bias.data[0] = 100
+    ((_, length),) = ppo.evaluate(
+        agent, replace(SMALL, eval_episodes=1, eval_max_steps=900), tmp_path
+    )
+    assert 100 < length < 900
