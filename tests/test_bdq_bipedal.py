@@ -1,0 +1,318 @@
+"""bdq_bipedal.py: its mathematics, replay, schedules, probes, and real Box2D."""
+
+import math
+import os
+import signal
+import sys
+from dataclasses import replace
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from gymnasium import spaces
+
+import bdq_bipedal as bdq
+from bdq_bipedal import Args
+from tests.games import with_spaces
+from tests.scripts import BDQ, all_ended, checkpoint, curve, same, saved_step, wait_for
+
+CPU = torch.device("cpu")
+SMALL = Args(
+    trunk_sizes=(32,),
+    value_size=16,
+    advantage_size=16,
+    num_envs=4,
+    batch_size=32,
+    buffer_size=1000,
+    learning_starts=32,
+    train_frequency=4,
+    target_network_frequency=40,
+    learning_rate=3e-3,
+    total_timesteps=1600,
+    eval_episodes=1,
+    device="cpu",
+    precision="float32",
+)
+VECTOR = spaces.Box(0, 1, (3,))
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def make_agent(args):
+    return bdq.Agent(bdq.make_env(args), args, CPU)
+
+
+def filled_replay(count, **settings):
+    """Transition i has reward i."""
+    replay = bdq.Replay(1, 2, replace(SMALL, num_envs=1, **settings))
+    for i in range(count):
+        replay.add([[i]], [[0, 1]], [i], [[i + 1]], [0.5])
+    return replay
+
+
+# ---- Mathematics ----
+
+
+def test_each_branch_subtracts_its_own_mean_over_its_own_bins():
+    advantages = torch.tensor([[[1.0, 2, 6], [10, 20, 99]]])
+    used = torch.tensor([[True, True, True], [True, True, False]])
+    expected = torch.tensor([[[98.0, 99, 103], [95, 105, -math.inf]]])
+    torch.testing.assert_close(bdq.dueling_q(torch.tensor([[100.0]]), advantages, used), expected)
+
+
+def test_the_target_is_double_q_averaged_over_branches():
+    online = torch.tensor([[[0.0, 1], [1, 0]]] * 2)
+    target = torch.tensor([[[9.0, 2], [4, 9]]] * 2)
+    targets = bdq.td_target(torch.tensor([1.0, 7]), torch.tensor([0.5, 0]), online, target)
+    assert targets.tolist() == [1 + 0.5 * (2 + 4) / 2, 7]
+
+
+def test_the_loss_is_the_weighted_mean_over_branches():
+    q = torch.tensor([[[1.0, 2], [3, 4]], [[5, 6], [7, 8]]])
+    actions, targets = torch.tensor([[0, 1], [1, 0]]), torch.tensor([2.0, 4])
+    loss, errors = bdq.td_loss(q, actions, targets, torch.tensor([1, 0.5]))
+    assert errors.tolist() == [[-1, 2], [2, 3]]
+    assert loss.item() == (2.5 + 0.5 * 6.5) / 2
+
+
+def test_an_n_step_return_stops_at_the_end_of_its_episode():
+    # Four environments: no end, terminal at the second step, out of time at the first, at the last.
+    terminated = np.array([[0, 0, 0, 0], [0, 1, 0, 0], [0, 0, 1, 0]], dtype=bool)
+    ended = terminated | np.array([[0, 0, 1, 0], [0, 0, 0, 0], [0, 0, 0, 1]], dtype=bool)
+    steps = [
+        bdq.Step(None, None, np.full(4, 8.0), np.full((4, 1), t + 1), terminated[t], ended[t])
+        for t in range(3)
+    ]
+    rewards, next_obs, discounts = bdq.n_step_return(steps, 0.5)
+    assert rewards.tolist() == [14, 12, 8, 14]
+    assert next_obs.ravel().tolist() == [3, 2, 1, 3]
+    assert discounts.tolist() == [0.125, 0, 0.5, 0.125]
+
+
+def test_the_batched_heads_equal_a_loop():
+    agent, obs = make_agent(SMALL), torch.randn(5, 24)
+    agent.advantage_bias.data.normal_()
+    shared = agent.trunk(obs)
+    value = agent.value(agent.value_hidden(shared).relu())
+    for branch, hidden in enumerate(agent.advantage_hidden(shared).relu().chunk(4, dim=1)):
+        a = hidden @ agent.advantage_weight[branch] + agent.advantage_bias[branch]
+        torch.testing.assert_close(agent(obs)[:, branch], value + a - a.mean(1, keepdim=True))
+
+
+def test_rescaling_divides_only_the_trunk_s_gradient():
+    plain, scaled = make_agent(SMALL), make_agent(replace(SMALL, rescale_trunk_grad=True))
+    scaled.load_state_dict(plain.state_dict())
+    obs = torch.randn(5, 24)
+    for agent in (plain, scaled):
+        agent(obs).square().sum().backward()
+    for (name, p), q in zip(plain.named_parameters(), scaled.parameters(), strict=True):
+        torch.testing.assert_close(q.grad, p.grad / (5 if name.startswith("trunk") else 1))
+
+
+def test_bfloat16_gives_float32_q_values_and_near_gradients():
+    agent, obs, gradients = make_agent(Args()), torch.randn(64, 24), []
+    for agent.mixed in (False, True):
+        q = agent(obs)
+        assert q.dtype == torch.float32
+        parts = torch.autograd.grad(q.square().mean(), list(agent.parameters()))
+        gradients.append(torch.cat([part.flatten() for part in parts]))
+    # Rounding tips about 2**-8 of the ReLUs over zero, for an error near the root of that.
+    assert 0 < torch.dist(*gradients) / gradients[0].norm() < 2 * 2**-4
+
+
+def test_an_update_values_with_the_target_clips_and_sets_priorities(rng):
+    args = replace(SMALL, prioritized_replay=True, priority_alpha=1, max_grad_norm=0.01)
+    agent, target, replay = make_agent(args), make_agent(args), bdq.Replay(24, 4, args)
+    obs, next_obs = torch.randn(2, 1, 24)
+    replay.add(obs, [[0, 1, 2, 3]], [1.0], next_obs, [0.5])
+    next_value = target(next_obs)[0, range(4), agent(next_obs)[0].argmax(1)].mean()
+    errors = agent(obs)[0].diagonal() - (1 + 0.5 * next_value)
+    stats = bdq.update(agent, target, torch.optim.SGD(agent.parameters()), replay, 1, rng, args)
+    assert stats["losses/td_loss"] == pytest.approx(errors.square().mean().item(), rel=1e-4)
+    assert replay.tree.leaves[0] == pytest.approx(errors.abs().sum().item(), rel=1e-4)
+    norm = torch.nn.utils.get_total_norm([p.grad for p in agent.parameters()])
+    assert norm.item() == pytest.approx(0.01, rel=1e-3)
+
+
+def test_schedules_by_hand():
+    assert bdq.epsilon_at(200_000, Args()) == pytest.approx(0.73 / math.e, rel=1e-5)
+    assert bdq.epsilon_at(200_000, Args(end_e=0.5)) == 0.5
+    assert [bdq.beta_at(n * 10**6, Args()) for n in (0, 1, 3)] == pytest.approx([0.4, 0.7, 1])
+
+
+def test_exploration_has_the_stated_spread(rng):
+    greedy, bins = np.full((20_000, 2), [16, 0]), np.array([33, 3])
+    actions = bdq.epsilon_greedy(greedy, bins, 0.3, rng)
+    assert (actions != greedy).mean(0) == pytest.approx(0.3 * (1 - 1 / bins), abs=0.01)
+    assert actions.max(0).tolist() == [32, 2]
+    actions = bdq.gaussian_noise(greedy, bins, 0.2, rng)
+    levers = np.linspace(-1, 1, 33)[actions[:, 0]]
+    assert (levers.mean(), levers.std()) == pytest.approx((0, 0.2), abs=0.005)
+    assert actions[:, 1].min() == 0
+
+
+# ---- Replay ----
+
+
+def test_the_ring_keeps_the_newest_and_samples_only_filled_slots(rng):
+    replay = filled_replay(5, buffer_size=40)
+    assert set(np.concatenate([replay.sample(1, rng)[0] for _ in range(9)])) == set(range(5))
+    obs, actions, rewards, next_obs, discounts = filled_replay(45, buffer_size=40).batch(
+        np.arange(40), CPU
+    )
+    assert sorted(rewards.tolist()) == list(range(5, 45)) and (discounts == 0.5).all()
+    assert same(obs[:, 0], rewards) and same(next_obs, obs + 1) and actions[0].tolist() == [0, 1]
+
+
+def test_sampling_frequencies_and_weights_follow_the_priorities(rng):
+    replay = filled_replay(3, prioritized_replay=True, priority_alpha=0.5)
+    replay.prioritize(np.arange(3), torch.tensor([[0.5, -0.5], [-1, 3], [9, 0]]))
+    chances = np.array([1, 2, 3]) / 6
+    samples = [replay.sample(0.4, rng) for _ in range(200)]
+    slots, weights = map(np.concatenate, zip(*samples, strict=True))
+    assert np.bincount(slots) / len(slots) == pytest.approx(chances, abs=0.01)
+    formula = (3 * chances) ** -0.4
+    assert weights == pytest.approx((formula / formula.max())[slots], rel=1e-4)
+    replay.add([[0]], [[0, 0]], [0], [[0]], [0])
+    assert replay.tree.leaves[3] == pytest.approx(3)  # a new transition gets the highest
+
+
+@pytest.mark.parametrize("capacity", [1, 5, 1000])
+def test_the_tree_equals_a_running_sum_and_never_finds_an_empty_slot(capacity, rng):
+    tree, filled = bdq.SumTree(capacity), (capacity + 1) // 2
+    for _ in range(3):
+        priorities = rng.random(filled) * 10.0 ** rng.integers(-6, 6, filled)
+        tree.set(np.arange(filled), priorities)
+    shares = rng.random(500)
+    assert (
+        tree.find(shares) == np.searchsorted(priorities.cumsum(), shares * priorities.sum())
+    ).all()
+    assert tree.find(np.array([0, 1, 1 + 1e-9])).tolist() == [0, filled - 1, filled - 1]
+
+
+def test_a_restored_replay_samples_the_same():
+    replay, restored = (filled_replay(n, buffer_size=40, prioritized_replay=True) for n in (50, 0))
+    replay.prioritize(np.arange(40), 5 * torch.randn(40, 2))
+    restored.load_state_dict(replay.state_dict())
+    for each in (replay, restored):
+        each.add([[7]], [[1, 1]], [7], [[7]], [0])
+    assert np.array_equal(
+        *(each.sample(0.5, np.random.default_rng(1)) for each in (replay, restored))
+    )
+    assert np.array_equal(replay.rows, restored.rows)
+    with pytest.raises(ValueError, match="--buffer-size"):
+        filled_replay(0, buffer_size=45).load_state_dict(replay.state_dict())
+
+
+# ---- The loop ----
+
+
+@pytest.mark.parametrize("num_envs", [1, 7, 20])
+def test_updates_and_target_copies_are_exact_for_any_number_of_environments(tmp_path, num_envs):
+    def trained(name, period):
+        settings = dict(num_envs=num_envs, total_timesteps=280, train_frequency=16, n_step=1)
+        args = replace(SMALL, env_id=BDQ.game("Match"), target_network_frequency=period, **settings)
+        bdq.train(replace(args, run_dir=str(tmp_path / name)))
+        return checkpoint(tmp_path / name)
+
+    stale, fresh = trained("stale", 281), trained("fresh", 275)
+    assert fresh["optimizer"]["state"][0]["step"] == 280 // 16 - 32 // 16
+    assert same(fresh["target"], fresh["agent"]) and not same(stale["target"], stale["agent"])
+
+
+@pytest.mark.parametrize("n_step", [1, 3])
+def test_a_time_limit_is_bootstrapped_from_the_true_last_observation(tmp_path, n_step):
+    args = replace(SMALL, env_id=BDQ.game("Fork"), gamma=0.6, bins=2, n_step=n_step)
+    bdq.train(replace(args, run_dir=str(tmp_path)))
+    agent = make_agent(args)
+    agent.load_state_dict(checkpoint(tmp_path)["agent"])
+    assert agent(torch.eye(3)).amax((1, 2)).tolist() == pytest.approx([0.6, 1, -1], abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("actions", "best", "settings"),
+    [
+        (spaces.Box(np.float32([-1, 0, 2]), np.float32([1, 4, 3])), [0.5, 0, 3], {}),
+        (spaces.Box(-1, 1, (2, 1)), [[-0.5], [1]], bdq.PRESETS["paper"] | {"sigma": 0.6}),
+        (spaces.MultiDiscrete([2, 5, 3], start=[0, -2, 10]), [1, -2, 11], {}),
+    ],
+    ids=["box", "paper", "multi-discrete"],
+)
+def test_the_best_action_is_found_in_every_dimension(tmp_path, actions, best, settings):
+    env_id = with_spaces("Levers", spaces.Dict(a=VECTOR), actions, best)
+    args = replace(SMALL, env_id=env_id, run_dir=str(tmp_path), **settings | {"bins": 5})
+    assert (
+        bdq.train(replace(args, learning_rate=1e-3, total_timesteps=4000))["eval_return_mean"] == 0
+    )
+
+
+def test_unbounded_actions_are_refused():
+    with pytest.raises(bdq.UserError, match="bounded"):
+        bdq.make_env(Args(env_id=with_spaces("Levers", VECTOR, spaces.Box(0, np.inf))))
+
+
+def test_the_best_policy_is_kept_across_a_resume_and_played_at_the_end(tmp_path, monkeypatch):
+    scores, played = iter([1, 5, 2, 0, 3, 0, 0]), []
+
+    def evaluate(agent, args, purpose, directory=None):
+        played.append((purpose, {name: x.clone() for name, x in agent.state_dict().items()}))
+        return [(next(scores), 1)]
+
+    monkeypatch.setattr(bdq, "evaluate", evaluate)
+    args = replace(SMALL, env_id=BDQ.game("Match"), eval_frequency=100, total_timesteps=300)
+    bdq.train(replace(args, run_dir=str(tmp_path)))
+    bdq.train(replace(args, resume=str(tmp_path), total_timesteps=400))
+    bdq.evaluate_saved(tmp_path, replace(args, eval_policy="last"))
+    purposes, weights = zip(*played, strict=True)
+    best = checkpoint(tmp_path, "best.pt")
+    assert curve(tmp_path, "eval/periodic_return") == ([100, 200, 300, 400], [1, 5, 2, 3])
+    assert best["global_step"] == 200 and all(same(best["agent"], weights[i]) for i in (1, 3, 5))
+    assert same(weights[6], checkpoint(tmp_path)["agent"]) and not same(weights[6], weights[1])
+    assert len(set(purposes)) == 5  # so no choice was made on the closing evaluation's seeds
+
+
+@pytest.mark.parametrize(
+    ("settings", "steps"),
+    [({"stop_return": -5}, 100), ({"stop_return": 1}, 300), ({"stop_when_solved": True}, 100)],
+)
+def test_training_stops_at_the_goal(tmp_path, settings, steps):
+    env_id = with_spaces("Levers", VECTOR, spaces.Box(-1, 1), reward_threshold=-5)
+    args = replace(SMALL, env_id=env_id, eval_frequency=100, total_timesteps=300, **settings)
+    assert bdq.train(replace(args, run_dir=str(tmp_path)))["steps"] == steps
+
+
+def test_a_goal_that_cannot_be_checked_is_refused(tmp_path):
+    BDQ.train(tmp_path / "run", "--stop-when-solved").assert_refused("--stop-return")
+    BDQ.train(tmp_path / "run", "--stop-return", 1, "--eval-episodes", 0).assert_refused(
+        "--eval-episodes"
+    )
+    assert not (tmp_path / "run").exists()
+
+
+# ---- Real Box2D ----
+
+
+def test_the_walker_trains_alike_in_subprocesses_and_is_shown(tmp_path):
+    flags = "--env-id", "BipedalWalker-v3", "--eval-max-steps", 5, "--preset", "paper"
+    assert BDQ.train(tmp_path / "a", *flags, "--capture-video").result["eval_length_mean"] == 5
+    process = BDQ.train(
+        tmp_path / "b", *flags, "--async-envs", "--render", launcher=[sys.executable]
+    )
+    assert process.result["eval_length_mean"] == 5
+    assert same(checkpoint(tmp_path / "a"), checkpoint(tmp_path / "b"))
+    assert len(list(tmp_path.glob("a/videos/*.mp4"))) == 1
+
+
+def test_ctrl_c_saves_and_leaves_no_worker_behind(tmp_path):
+    flags = *BDQ.flags(steps=10**9), "--async-envs", "--run-dir", tmp_path
+    process = BDQ.start(*flags, launcher=[sys.executable])
+    process.wait_until(lambda: "step/s" in process.stderr)
+    workers = psutil.Process(process.pid).children()
+    os.killpg(process.pid, signal.SIGINT)
+    assert process.wait().status == 130 and "Traceback" not in process.stderr
+    assert f"stopped at step {saved_step(tmp_path)}" in process.stderr and len(workers) == 2
+    wait_for(lambda: all_ended(workers), 10)
