@@ -1,0 +1,228 @@
+"""The NIPS 2017 Learning to Run task (Kidziński et al. 2018, arXiv:1804.00361) on OpenSim 4.
+
+Eighteen muscles drive a planar skeleton as far as they can, over obstacles. The model,
+gait9dof18musc, is by Ajay Seth and Carmichael Ong, after Delp, Thelen, Anderson and others
+(CC BY 3.0). docs/learning_to_run.md lists the observations and the departures from 2017.
+"""
+
+import importlib.metadata
+import os
+from itertools import pairwise
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw
+
+Array = NDArray[Any]
+
+STEP_SECONDS = 0.01
+FALLEN_HEIGHT = 0.65
+LIGAMENT_COST = 1e-7
+MOST_OBSTACLES = 20
+NO_OBSTACLE = (100.0, 0.0, 0.0)
+
+LEG_MUSCLES = "hamstrings bifemsh glut_max iliopsoas rect_fem vasti gastroc soleus tib_ant"
+MUSCLES = [f"{muscle}_{side}" for side in "rl" for muscle in LEG_MUSCLES.split()]
+PELVIS = ["pelvis_tilt", "pelvis_tx", "pelvis_ty"]
+JOINTS = [f"{j}_{side}" for side in "rl" for j in ("hip_flexion", "knee_angle", "ankle_angle")]
+LIGAMENTS = [f"{joint}Limit_{side}" for side in "rl" for joint in ("Hip", "Knee", "Ankle")]
+BODIES = ["head", "pelvis", "torso", "toes_l", "toes_r", "talus_l", "talus_r"]
+PSOAS = ["iliopsoas_l", "iliopsoas_r"]
+FEET = ["r_heel", "r_toe", "l_heel", "l_toe"]
+
+
+def load_opensim() -> tuple[Any, str]:
+    """The `opensim` module and the model's path."""
+    library_path = os.environ.get("LD_LIBRARY_PATH")
+    try:
+        # osim-rl is only where the model lives. Its code needs the old gym, and is never imported.
+        model = importlib.metadata.distribution("osim-rl").locate_file(
+            "osim/models/gait9dof18musc.osim"
+        )
+        import opensim
+    except ImportError as error:
+        message = 'OpenSim is missing: run pip install ".[run]" in the plainrl checkout'
+        raise gym.error.DependencyNotInstalled(message) from error
+    # The import overwrites this variable, which would break child processes such as ffmpeg.
+    os.environ.pop("LD_LIBRARY_PATH", None)
+    if library_path is not None:
+        os.environ["LD_LIBRARY_PATH"] = library_path
+    opensim.Logger.removeFileSink()
+    opensim.Logger.setLevelString("error")
+    return opensim, str(model)
+
+
+def draw_obstacles(count: int, rng: np.random.Generator) -> Array:
+    """Rows of (x, height of the centre, radius), from near to far."""
+    near, far = min(count, 3), max(count - 3, 0)
+    xs = np.append(np.sort(rng.uniform(1, 5, near)), 5 + rng.uniform(2, 4, far).cumsum())
+    heights = np.append(rng.uniform(-0.25, 0.25, near), rng.uniform(-0.05, 0.25, far))
+    radii = 0.05 + rng.exponential(0.05, count)
+    return np.column_stack([xs, heights * radii, radii])
+
+
+class LearningToRun(gym.Env[Array, Array]):
+    """`difficulty` 0 is flat, 1 adds `max_obstacles` spheres, and 2 also weakens the psoas muscles.
+
+    `relative_observations` measures positions from the pelvis, and takes actions in [-1, 1].
+    """
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 100}  # noqa: RUF012
+
+    def __init__(
+        self,
+        difficulty: int = 2,
+        max_obstacles: int = 3,
+        relative_observations: bool = False,
+        render_mode: str | None = None,
+    ) -> None:
+        if difficulty not in (0, 1, 2):
+            raise ValueError(f"difficulty must be 0, 1 or 2, not {difficulty}")
+        if not 0 <= max_obstacles <= MOST_OBSTACLES:
+            raise ValueError(f"max_obstacles must be 0 to {MOST_OBSTACLES}, not {max_obstacles}")
+        self.difficulty, self.relative = difficulty, relative_observations
+        self.num_obstacles = max_obstacles if difficulty else 0
+        self.render_mode = render_mode
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (41,), np.float64)
+        self.action_space = gym.spaces.Box(-1 if self.relative else 0, 1, (18,), np.float32)
+
+        self.osim, path = load_opensim()
+        self.model = self.osim.Model(path)
+        self.controller = self.add_controller()
+        self.spheres = [self.add_obstacle(f"obstacle_{i}") for i in range(self.num_obstacles)]
+        self.psoas = [self.model.updMuscles().get(name) for name in PSOAS]
+        self.full_strength = [muscle.getMaxIsometricForce() for muscle in self.psoas]
+        coordinates, forces = self.model.getCoordinateSet(), self.model.getForceSet()
+        self.pelvis = [coordinates.get(name) for name in PELVIS]
+        self.joints = [coordinates.get(name) for name in JOINTS]
+        self.bodies = [self.model.getBodySet().get(name) for name in BODIES]
+        as_limit = self.osim.CoordinateLimitForce.safeDownCast
+        self.ligaments = [as_limit(forces.get(name)) for name in LIGAMENTS]
+
+    def add_controller(self) -> Any:
+        """Drive each muscle with a constant, which `step` sets."""
+        controller = self.osim.PrescribedController()
+        for name in MUSCLES:
+            controller.addActuator(self.model.getMuscles().get(name))
+            controller.prescribeControlForActuator(name, self.osim.Constant(0.0))
+        self.model.addController(controller)
+        return controller
+
+    def add_obstacle(self, name: str) -> tuple[Any, Any]:
+        """Fix a slippery sphere to the ground, and return it with its contact force."""
+        sphere = self.osim.ContactSphere(0.1, self.osim.Vec3(0), self.model.getGround(), name)
+        self.model.addContactGeometry(sphere)
+        force = self.osim.HuntCrossleyForce()
+        force.setName(f"{name}_contact")
+        for geometry in (name, *FEET):
+            force.addGeometry(geometry)
+        force.setDissipation(1e-5)
+        force.setStaticFriction(0)
+        force.setDynamicFriction(0)
+        force.setViscousFriction(0)
+        self.model.addForce(force)
+        return sphere, force
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Array, dict[str, Any]]:
+        """`options={"obstacles": rows}` places the obstacles, as `draw_obstacles` would."""
+        super().reset(seed=seed)
+        self.obstacles = draw_obstacles(self.num_obstacles, self.np_random)
+        if options and "obstacles" in options:
+            self.obstacles = np.array(sorted(map(tuple, options["obstacles"])), dtype=float)
+        for (sphere, force), (x, y, radius) in zip(self.spheres, self.obstacles, strict=True):
+            sphere.set_location(self.osim.Vec3(x, y, 0))
+            sphere.setRadius(radius)
+            force.setStiffness(1e6 / radius)
+
+        weakness = self.np_random.normal(0, 0.1, 2) if self.difficulty == 2 else np.zeros(2)
+        self.strengths = np.maximum(0.5, 1 - weakness)
+        for muscle, full, share in zip(self.psoas, self.full_strength, self.strengths, strict=True):
+            muscle.setMaxIsometricForce(full * share)
+
+        self.state = self.model.initSystem()  # a new radius or strength acts only after this
+        self.model.equilibrateMuscles(self.state)
+        functions = self.controller.upd_ControlFunctions()  # initSystem has made these anew
+        as_constant = self.osim.Constant.safeDownCast
+        self.excitations = [as_constant(functions.get(i)) for i in range(len(MUSCLES))]
+        self.steps = 0
+        return self.observe(), {}
+
+    def step(self, action: Array) -> tuple[Array, float, bool, bool, dict[str, Any]]:
+        if not np.isfinite(action).all():
+            raise ValueError(f"the excitations must be finite, not {action}")
+        levels = np.clip((np.asarray(action) + 1) / 2 if self.relative else action, 0, 1)
+        for excitation, level in zip(self.excitations, levels.tolist(), strict=True):
+            excitation.setValue(level)
+        start = self.pelvis[1].getValue(self.state)
+
+        # A new integrator for each step, because the jump in the controls voids what it has cached.
+        manager = self.osim.Manager(self.model)
+        manager.setIntegratorMethod(self.osim.Manager.IntegratorMethod_SemiExplicitEuler2)
+        manager.setIntegratorAccuracy(1e-2)
+        manager.setWriteToStorage(False)
+        manager.setPerformAnalyses(False)
+        manager.initialize(self.state)
+        self.steps += 1
+        self.state = self.osim.State(manager.integrate(self.steps * STEP_SECONDS))
+
+        obs = self.observe()
+        torques = [ligament.calcLimitForce(self.state) for ligament in self.ligaments]
+        x, height = (coordinate.getValue(self.state) for coordinate in self.pelvis[1:])
+        reward = x - start - LIGAMENT_COST * float(np.linalg.norm(torques))
+        return obs, reward, height < FALLEN_HEIGHT, False, {}
+
+    def observe(self) -> Array:
+        state = self.state
+        self.model.realizeVelocity(state)
+        pelvis = np.array([coordinate.getValue(state) for coordinate in self.pelvis])
+        origin = pelvis[1:] if self.relative else np.zeros(2)
+        ahead = [(x - pelvis[1], y, r) for x, y, r in self.obstacles if x + r >= pelvis[1]]
+        return np.concatenate(
+            [
+                pelvis - (0, origin[0], 0),  # the height stays: it tells how near the fall is
+                [coordinate.getSpeedValue(state) for coordinate in self.pelvis],
+                [joint.getValue(state) for joint in self.joints],
+                [joint.getSpeedValue(state) for joint in self.joints],
+                xy(self.model.calcMassCenterPosition(state)) - origin,
+                xy(self.model.calcMassCenterVelocity(state)),
+                *(xy(body.getPositionInGround(state)) - origin for body in self.bodies),
+                self.strengths,
+                ahead[0] if ahead else NO_OBSTACLE,
+            ]
+        )
+
+    def render(self) -> Any:
+        """A side view that follows the pelvis, with a mark on the ground at every metre."""
+        if self.render_mode != "rgb_array":
+            return None
+        width, height, ground, scale = 480, 320, 290, 150  # pixels, and pixels a metre
+        centre = self.pelvis[1].getValue(self.state)
+        image = Image.new("RGB", (width, height), "white")
+        pen = ImageDraw.Draw(image)
+
+        def pixel(x: float, y: float) -> tuple[float, float]:
+            return width / 2 + scale * (x - centre), ground - scale * y
+
+        def place(body: str) -> tuple[float, float]:
+            return pixel(*xy(self.model.getBodySet().get(body).getPositionInGround(self.state)))
+
+        for x, y, radius in self.obstacles:
+            pen.circle(pixel(x, y), scale * radius, "darkorange")
+        pen.rectangle((0, ground, width, height), "gainsboro")
+        for metre in range(int(centre) - 2, int(centre) + 3):
+            pen.text(pixel(metre, -0.03), f"| {metre} m", "black")
+        for side, colour in (("l", "lightsteelblue"), ("r", "steelblue")):
+            leg = [place(f"{body}_{side}") for body in ("femur", "tibia", "talus", "calcn", "toes")]
+            for bone in pairwise([place("pelvis"), *leg]):
+                pen.line(bone, colour, width=7)
+        pen.line([place("pelvis"), place("torso"), place("head")], "dimgray", width=9)
+        pen.circle(place("head"), 0.09 * scale, "dimgray")
+        return np.array(image)
+
+
+def xy(vector: Any) -> Array:
+    return np.array([vector.get(0), vector.get(1)])

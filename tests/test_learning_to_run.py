@@ -1,0 +1,137 @@
+"""The running task, on real OpenSim."""
+
+import os
+import sys
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.utils.env_checker import check_env
+
+import environments  # noqa: F401
+from environments.learning_to_run import MUSCLES, LearningToRun, draw_obstacles
+from tests.scripts import TRPO, checkpoint
+
+LIMP, TENSE = np.zeros(18, dtype=np.float32), np.ones(18, dtype=np.float32)
+X, HEIGHT, RIGHT_HIP, LEFT_HIP, RIGHT_TOE, PSOAS, OBSTACLE = 1, 2, 6, 9, 30, 36, 38
+
+
+def play(env, action, steps, **reset):
+    env.reset(seed=reset.pop("seed", 0), options=reset)
+    return [env.step(action) for _ in range(steps)][-1][0]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # about the unbounded observations
+def test_gymnasium_s_checker_passes_and_the_process_is_left_as_it_was(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    path = os.environ.get("LD_LIBRARY_PATH")
+    env = gym.make("LearningToRun-v0")
+    check_env(env.unwrapped)
+    assert env.spec.max_episode_steps == 1000 and env.observation_space.shape == (41,)
+    assert os.environ.get("LD_LIBRARY_PATH") == path and not list(tmp_path.iterdir())
+
+
+def test_a_limp_body_falls_forward_and_is_paid_for_the_distance():
+    env, total, cost = LearningToRun(difficulty=0), 0, 0
+    obs, terminated = env.reset(seed=0)[0], False
+    assert obs[:3] == pytest.approx([-0.05, 0, 0.91]) and obs[PSOAS:].tolist() == [1, 1, 100, 0, 0]
+    while not terminated:
+        assert obs[HEIGHT] >= 0.65
+        obs, reward, terminated, _, _ = env.step(LIMP)
+        total += reward
+        cost += sum(limit.calcLimitForce(env.state) ** 2 for limit in env.ligaments) ** 0.5
+    assert obs[HEIGHT] < 0.65 and 0.3 < total < 0.6 and cost > 0
+    assert obs[X] - total == pytest.approx(1e-7 * cost)
+    assert env.state.getTime() == pytest.approx(0.01 * env.steps)
+    assert obs[24:26] == pytest.approx(obs[1:3])  # the pelvis, among the bodies
+
+
+@pytest.mark.parametrize("side", ["r", "l"])
+def test_an_excitation_drives_its_own_muscle_and_a_weak_psoas_pulls_less(side):
+    hip, action = RIGHT_HIP if side == "r" else LEFT_HIP, LIMP.copy()
+    action[MUSCLES.index(f"iliopsoas_{side}")] = 1
+    strong = play(LearningToRun(difficulty=0), action, 8)
+    assert strong[hip] > strong[RIGHT_HIP + LEFT_HIP - hip] + 0.01
+    env = LearningToRun(max_obstacles=0)
+    for seed in range(3):
+        varied = play(env, action, 8, seed=seed)
+        assert np.sign(varied[hip] - strong[hip]) == np.sign(varied[PSOAS + (side == "r")] - 1)
+
+
+def test_an_obstacle_pushes_back_by_its_radius():
+    env = LearningToRun(difficulty=1, max_obstacles=1)
+    x, y = env.reset(seed=0)[0][RIGHT_TOE : RIGHT_TOE + 2]
+    far, small, large = (
+        play(env, LIMP, 5, obstacles=[(x + ahead, y + 0.04, radius)])
+        for ahead, radius in ((3, 0.2), (0.23, 0.05), (0.23, 0.2))
+    )
+    assert small[:OBSTACLE] == pytest.approx(far[:OBSTACLE], abs=1e-6)
+    assert large[RIGHT_TOE] < far[RIGHT_TOE] - 0.01
+
+
+def test_the_observation_shows_the_next_obstacle():
+    env = LearningToRun()
+    behind, under, ahead = (-1, 0, 0.1), (-0.05, -0.5, 0.1), (2, 0.02, 0.1)
+    for obstacles, shown in (
+        ([ahead, behind, (3, 0, 0.1)], ahead),
+        ([ahead, behind, under], under),
+        ([behind] * 3, (100, 0, 0)),
+    ):
+        assert env.reset(options={"obstacles": obstacles})[0][OBSTACLE:] == pytest.approx(shown)
+
+
+def test_obstacles_follow_their_distributions():
+    rng = np.random.default_rng(0)
+    x, y, radius = np.array([draw_obstacles(5, rng) for _ in range(3000)]).T
+    gaps = np.diff(x[3:], axis=0, prepend=5)
+    for values, ends in (
+        (x[:3], (1, 5)),
+        (gaps, (2, 4)),
+        ((y / radius)[:3], (-0.25, 0.25)),
+        ((y / radius)[3:], (-0.05, 0.25)),
+    ):
+        assert (values.min(), values.max()) == pytest.approx(ends, abs=0.01)
+    assert (np.diff(x, axis=0) > 0).all()
+    assert (radius.min(), radius.mean()) == pytest.approx((0.05, 0.1), abs=0.002)
+
+
+def test_each_reset_draws_anew_and_strengths_do_not_compound():
+    env = LearningToRun(max_obstacles=20)
+    first = play(env, TENSE, 2, seed=1)
+    drawn = np.array([env.reset()[0][PSOAS:] for _ in range(40)])
+    assert len(np.unique(drawn)) == drawn.size and drawn[:, :2].std() == pytest.approx(
+        0.1, abs=0.03
+    )
+    assert np.array_equal(play(env, TENSE, 2, seed=1), first)
+
+
+def test_relative_observations_and_actions():
+    plain = play(LearningToRun(), TENSE / 4, 5)
+    relative = play(LearningToRun(relative_observations=True), -TENSE / 2, 5)
+    origin = plain[1:3].copy()
+    for at in (18, *range(22, 36, 2)):
+        plain[at : at + 2] -= origin
+    plain[X] = 0
+    assert relative == pytest.approx(plain)
+
+
+@pytest.mark.parametrize("settings", [{"difficulty": 3}, {"max_obstacles": 21}])
+def test_bad_settings_are_refused(settings):
+    with pytest.raises(ValueError, match=next(iter(settings))):
+        LearningToRun(**settings)
+
+
+def test_the_preset_trains_and_films_it(tmp_path):
+    flags = "--preset", "run", "--num-steps", 8, "--total-timesteps", 8, "--difficulty", 0
+    others = "--eval-episodes", 1, "--eval-max-steps", 3, "--capture-video", "--run-dir", "run"
+    process = TRPO.run(*flags, *others, cwd=tmp_path)
+    assert process.result["eval_length_mean"] == 3 and len(process.stdout.splitlines()) == 1
+    assert checkpoint(tmp_path / "run")["agent"]["obs_normalizer.mean"][OBSTACLE] == 100
+    assert len(list(tmp_path.glob("run/videos/*.mp4"))) == 1 and os.listdir(tmp_path) == ["run"]
+
+
+def test_a_missing_extra_gives_its_install_command(monkeypatch, capsys, tmp_path):
+    monkeypatch.setitem(sys.modules, "opensim", None)
+    with pytest.raises(SystemExit, match="2"):
+        TRPO.module.main(["--preset", "run", "--log-dir", str(tmp_path)])
+    assert 'pip install ".[run]"' in capsys.readouterr().err and not list(tmp_path.iterdir())

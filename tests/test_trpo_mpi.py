@@ -1,0 +1,234 @@
+"""trpo_mpi.py on one rank: its mathematics and probes. test_trpo_ranks.py has several."""
+
+import copy
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from torch import nn
+from torch.distributions import Normal, kl_divergence
+from torch.nn.utils import parameters_to_vector
+
+import trpo_mpi as trpo
+from tests.games import with_spaces
+from tests.scripts import TRPO, checkpoint, curve, same
+from trpo_mpi import Args
+
+SMALL = Args(
+    env_id=TRPO.game("Match"),
+    num_envs=2,
+    num_steps=64,
+    hidden_size=8,
+    minibatch_size=32,
+    learning_rate=1e-2,
+    total_timesteps=3200,
+    eval_episodes=20,
+)
+AGENTS = pytest.mark.parametrize("agent_name", ["trpo", "ppo"])
+
+
+def collected(args=SMALL):
+    tasks = [trpo.Task(args) for _ in range(args.num_envs)]
+    agent = trpo.Agent(tasks[0], args)
+    rollout = trpo.Rollout(args.num_steps, args.num_envs, tasks[0].obs_size, tasks[0].low.size)
+    obs = np.array([task.reset(seed) for seed, task in enumerate(tasks)], dtype=float)
+    rollout.episodes = trpo.collect(tasks, obs, agent, rollout, np.random.default_rng(0))
+    return agent, rollout
+
+
+def trained(args, directory):
+    result = trpo.train(replace(args, run_dir=str(directory)))
+    agent = trpo.Agent(trpo.Task(args), args)
+    agent.load_state_dict(checkpoint(directory)["agent"])
+    return agent, result
+
+
+def policy_of(agent, batch):
+    return Normal(agent.actor(batch.inputs), agent.log_std.exp())
+
+
+# ---- Mathematics ----
+
+
+def test_gaussians_equal_torch_distributions():
+    (mean, other, actions), (log_std, other_log_std) = torch.randn(3, 5, 2), torch.randn(2, 2)
+    p, q = Normal(mean, log_std.exp()), Normal(other, other_log_std.exp())
+    close = torch.testing.assert_close
+    close(trpo.gaussian_log_prob(actions, mean, log_std), p.log_prob(actions).sum(1))
+    close(trpo.gaussian_entropy(log_std), p.entropy()[0].sum())
+    close(trpo.gaussian_kl(mean, log_std, other, other_log_std), kl_divergence(p, q).sum(1).mean())
+
+
+def test_the_fisher_product_equals_the_explicit_hessian():
+    inputs, start = torch.randn(20, 3).double(), torch.randn(8).double()
+
+    def kl(vector):
+        old, new = ((inputs @ v[:6].view(3, 2)).tanh() for v in (start, vector))
+        return trpo.gaussian_kl(old, start[6:], new, vector[6:])
+
+    hessian = torch.autograd.functional.hessian(kl, start)
+    parameters = [nn.Parameter(part.clone()) for part in start.split([6, 2])]
+    product = trpo.fisher_product(kl(torch.cat(parameters)), parameters, 0.1)
+    for v in torch.randn(3, 8).double():
+        torch.testing.assert_close(product(v), hessian @ v + 0.1 * v)
+    assert hessian.diagonal()[6:].tolist() == pytest.approx([2, 2])  # known for a log std
+
+
+def test_conjugate_gradient_equals_a_direct_solve():
+    root, b = torch.randn(6, 6).double(), torch.randn(6).double()
+    matrix = root @ root.T + torch.eye(6)
+    for iterations in (6, 50):
+        x = trpo.conjugate_gradient(matrix.mv, b, iterations)
+        torch.testing.assert_close(x, torch.linalg.solve(matrix, b), atol=1e-5, rtol=0)
+    assert not trpo.conjugate_gradient(matrix.mv, 0 * b, 5).any()
+
+
+def test_the_normaliser_merges_exactly():
+    normalizer, samples = trpo.Normalizer(3), 1e4 + torch.randn(50, 3).double().cumsum(0)
+    for part in samples.split([1, 30, 19]):
+        normalizer.update(part)
+    expected = samples.mean(0), samples.var(0, correction=0)
+    torch.testing.assert_close((normalizer.mean, normalizer.var), expected)
+
+
+def test_acting_in_numpy_equals_the_network_even_after_an_edit():
+    agent, obs = collected()[0], 20 * np.random.default_rng(0).normal(size=(9, 3))
+    agent.obs_normalizer.update(torch.randn(10, 3).double())
+    agent.actor[2].bias.data.normal_()
+    agent.actor[3] = nn.ELU()
+    expected = agent.actor(agent.inputs(obs)).detach()
+    np.testing.assert_allclose(agent.numpy_policy()(obs), expected, atol=1e-6)
+
+
+def test_a_batch_has_standardised_gae_advantages():
+    agent, rollout = collected(replace(SMALL, env_id=TRPO.game("Counter"), gamma=0.5))
+    agent.critic[-1].weight.data.zero_()
+    batch = trpo.make_batch(agent, rollout, replace(SMALL, gamma=0.5, gae_lambda=0.5))
+    gae = torch.tensor([1 + 1 / 4 + 1 / 16 + 1 / 64, 1 + 1 / 4 + 1 / 16, 1 + 1 / 4, 1]) * 2.5
+    expected = ((gae - gae.mean()) / gae.std(correction=0)).repeat_interleave(2).repeat(16)
+    torch.testing.assert_close((batch.advantages, batch.targets), (expected, expected))
+    assert agent.return_normalizer.mean.item() == pytest.approx(gae.mean().item())
+
+
+@pytest.mark.parametrize("max_kl", [1e-4, 0.01, 3.0])
+def test_an_accepted_step_improves_within_the_limit_and_trains_the_log_std(max_kl):
+    agent, rollout = collected()
+    batch, before = trpo.make_batch(agent, rollout, SMALL), copy.deepcopy(agent)
+    share = trpo.trpo_step(agent, batch, max_kl, replace(SMALL, cg_damping=1e-3))
+    old, new = policy_of(before, batch), policy_of(agent, batch)
+    kl = kl_divergence(old, new).sum(1).mean().item()
+    ratio = (new.log_prob(batch.actions) - old.log_prob(batch.actions)).sum(1).exp()
+    assert share > 0 and max_kl / 2 < kl <= max_kl and (ratio * batch.advantages).mean() > 0
+    assert agent.log_std != before.log_std
+    assert same(agent.critic.state_dict(), before.critic.state_dict())
+
+
+@pytest.mark.parametrize("failure", ["too long", "no better", "no gradient"])
+def test_a_failed_line_search_restores_the_old_parameters(monkeypatch, failure):
+    agent, rollout = collected()
+    batch = trpo.make_batch(agent, rollout, SMALL)
+    before, solve = parameters_to_vector(agent.parameters()).detach(), trpo.conjugate_gradient
+    if failure == "too long":  # a Fisher matrix far too small
+        monkeypatch.setattr(trpo, "fisher_product", lambda *_: lambda v: 1e-3 * v)
+    elif failure == "no better":
+        monkeypatch.setattr(trpo, "conjugate_gradient", lambda *given: -solve(*given))
+    else:
+        batch.advantages.zero_()
+    assert trpo.trpo_step(agent, batch, 0.01, SMALL) == 0
+    assert same(parameters_to_vector(agent.parameters()).detach(), before)
+
+
+def test_the_ppo_loss_by_hand():
+    agent = collected(replace(SMALL, init_log_std=0))[0]
+    inputs, actions = torch.zeros(3, 3), torch.zeros(3, 1)  # so the means and values are 0
+    log_probs = -0.5 * math.log(2 * math.pi) - torch.tensor([2, 2, 0.5]).log()
+    batch = trpo.Batch(
+        inputs, actions, log_probs, torch.tensor([1.0, -1, -1]), torch.full((3,), 3.0)
+    )
+    entropy = 0.5 * math.log(2 * math.pi * math.e)
+    loss = trpo.ppo_loss(agent, batch, replace(SMALL, ent_coef=0.1))
+    assert loss.item() == pytest.approx(-(1.2 - 2 - 0.8) / 3 - 0.1 * entropy + 0.5 * 9)
+
+
+# ---- The task as the learner sees it ----
+
+
+def test_actions_are_stored_unclipped():  # the game itself asserts that it gets them clipped
+    actions = collected(replace(SMALL, init_log_std=1))[1].actions
+    assert actions.std() == pytest.approx(math.e, rel=0.2)
+
+
+def test_shaping_is_seen_by_the_learner_only():
+    shaped = replace(SMALL, skip_frames=3, reward_scale=2, fail_reward=-100)
+    rollout = collected(replace(shaped, env_id=TRPO.game("Counter")))[1]
+    assert rollout.rewards[:2, 0].tolist() == [15, 5 - 100]
+    assert {episode[1:] for episode in rollout.episodes} == {(10, 4)}
+    rollout = collected(replace(shaped, env_id=TRPO.game("Fork")))[1]
+    assert set(rollout.rewards.flat) == {0, 2 - 100, -2 - 100}  # nothing on a time limit
+
+
+# ---- Probes and real MuJoCo ----
+
+
+@AGENTS
+def test_the_right_action_is_learned(tmp_path, agent_name):
+    agent, result = trained(replace(SMALL, agent=agent_name), tmp_path)
+    assert result["eval_return_mean"] == 1 and result["train_return_mean"] > 0.9
+    assert agent.obs_normalizer.count == 3200
+    assert agent.obs_normalizer.mean.tolist() == pytest.approx([1 / 3] * 3, abs=0.03)
+
+
+@AGENTS
+def test_a_time_limit_is_bootstrapped_from_the_true_last_observation(tmp_path, agent_name):
+    agent, _ = trained(
+        replace(SMALL, agent=agent_name, env_id=TRPO.game("Fork"), gamma=0.6), tmp_path
+    )
+    assert agent.values(np.eye(3)) == pytest.approx([0.6, 1, -1], abs=0.03)
+
+
+def test_any_box_of_actions_and_any_flat_observation_suit(tmp_path):
+    env_id = with_spaces("Levers", spaces.Discrete(3), spaces.Box(0, 2, (2, 2)), best=0.5)
+    result = trained(replace(SMALL, env_id=env_id, agent="ppo"), tmp_path)[1]
+    assert result["eval_return_mean"] > -1  # it starts at -2
+
+
+def test_hopper_s_steps_stay_within_the_annealed_limit(tmp_path):
+    trained(replace(SMALL, env_id="Hopper-v5", total_timesteps=640, eval_episodes=1), tmp_path)
+    kls, limits = curve(tmp_path, "losses/kl_mean")[1], 0.02 * np.array([1, 0.8, 0.6, 0.4, 0.2])
+    assert (limits / 4 < kls).all() and (kls <= limits).all()
+
+
+def test_init_from_starts_a_new_run_with_the_saved_policy(tmp_path):
+    old, _ = trained(SMALL, tmp_path / "old")
+    flags = "--config", tmp_path / "old/config.json", "--init-from", tmp_path / "old"
+    process = TRPO.run(*flags, "--total-timesteps", 128, "--run-dir", tmp_path / "new")
+    assert (process.result["steps"], process.result["eval_return_mean"]) == (128, 1)
+    count = checkpoint(tmp_path / "new")["agent"]["obs_normalizer.count"]
+    assert count == old.obs_normalizer.count + 128
+    TRPO.run(*flags, "--hidden-size", 9, "--run-dir", tmp_path / "no").assert_refused("cannot load")
+    assert not (tmp_path / "no").exists()
+
+
+def test_an_input_that_never_varied_does_not_upset_a_transferred_policy(tmp_path):
+    old = collected()[0]
+    old.obs_normalizer.update(torch.tensor([[0.0, 1, 100], [1, 0, 100]]).double())
+    trpo.save_checkpoint(tmp_path / "checkpoint.pt", 0, [], agent=old)
+    new = collected()[0]
+    trpo.start_from(tmp_path, new)
+    assert new.numpy_policy()(np.array([[0, 1, 2]])) == old.numpy_policy()(np.array([[0, 1, 100]]))
+
+
+def test_the_run_preset_follows_the_agent(tmp_path):
+    (tmp_path / "ppo.json").write_text('{"agent": "ppo"}')
+    trpo_args = TRPO.args("--preset", "run")
+    assert (trpo_args.num_steps, trpo_args.gae_lambda, trpo_args.gamma) == (1024, 0.98, 0.96)
+    for flags in (["--agent", "ppo"], ["--config", tmp_path / "ppo.json"]):
+        args = TRPO.args("--preset", "run", *flags)
+        assert (args.num_steps, args.gae_lambda, args.learning_rate) == (256, 0.95, 3e-4)
+
+
+def test_the_running_task_s_flags_are_refused_elsewhere(tmp_path):
+    TRPO.train(tmp_path / "run", "--difficulty", 0).assert_refused("--difficulty", "only for")

@@ -1,0 +1,73 @@
+"""trpo_mpi.py under real mpiexec."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from tests.scripts import ROOT, TRPO, Process, all_ended, checkpoint, curve, saved_step, wait_for
+
+TWO_RANKS = [Path(sys.executable).with_name("mpiexec"), "-n", "2", sys.executable]
+
+
+def test_an_update_on_two_ranks_equals_one_on_the_joined_batch(tmp_path):
+    program = ROOT / "tests/one_update.py"
+    one = Process(program, tmp_path / "one").wait()
+    two = Process(program, tmp_path / "two", launcher=TWO_RANKS).wait()
+    assert (one.status, two.status) == (0, 0), one.stderr + two.stderr
+    for agent in ("trpo", "ppo"):
+        joined = torch.load(tmp_path / f"one-{agent}-0.pt")
+        assert joined[1]["losses/kl_mean"] > 1e-5
+        for rank in (0, 1):
+            shared = torch.load(tmp_path / f"two-{agent}-{rank}.pt")
+            torch.testing.assert_close(shared, joined, atol=2e-5, rtol=1e-3)
+    assert two.stdout.count("weights differ") == 2 and not one.stdout
+
+
+def test_rank_0_logs_for_all_and_a_run_resumes_on_another_number_of_ranks(tmp_path):
+    run, log = tmp_path / "run", tmp_path / "seeds.txt"
+    process = TRPO.train(run, "--agent", "ppo", launcher=TWO_RANKS, env={"GAME_SEED_LOG": str(log)})
+    assert (process.result["steps"], process.result["eval_episodes"]) == (64, 2)
+    assert len(process.stdout.splitlines()) == len(list(run.glob("events*"))) == 1
+    assert len(set(log.read_text().split())) == 2 * 2 + 2
+
+    assert TRPO.run("--resume", run, "--total-timesteps", 96).result["steps"] == 96
+    assert TRPO.run("--resume", run, "--total-timesteps", 160, launcher=TWO_RANKS).status == 0
+    steps, returns = curve(run, "charts/episodic_return")
+    assert returns == [10] * 40 and steps == sorted(set(steps))
+    assert checkpoint(run)["agent"]["obs_normalizer.count"] == 160
+
+
+@pytest.mark.parametrize("event", ["ctrl-c", "sigterm to rank 1", "kill -9 of rank 1"])
+def test_a_signal_ends_all_ranks_and_the_checkpoint_is_whole(tmp_path, event):
+    flags = *TRPO.flags(steps=10**9), "--run-dir", tmp_path, "--checkpoint-minutes", 0.002
+    process = TRPO.start(*flags, launcher=TWO_RANKS).wait_until(lambda: saved_step(tmp_path) > 0)
+    family = psutil.Process(process.pid).children(recursive=True)
+    (second,) = (member for member in family if member.environ().get("PMI_RANK") == "1")
+    if event == "ctrl-c":
+        os.killpg(process.pid, signal.SIGINT)
+    else:
+        second.send_signal(signal.SIGKILL if "kill" in event else signal.SIGTERM)
+    assert process.wait(15).status != 0
+    wait_for(lambda: all_ended(family), 5)
+    assert saved_step(tmp_path) > 0
+    if "kill" not in event:
+        assert f"stopped at step {saved_step(tmp_path)}" in process.stderr
+
+
+def test_an_exception_on_one_rank_ends_all(tmp_path):
+    options = dict(launcher=TWO_RANKS, env={"GAME_BUGGY_RANK": "1"})
+    process = TRPO.train(tmp_path, "--checkpoint-minutes", 0, game="Buggy", steps=10**9, **options)
+    assert process.status == 1 and process.stderr.count("ZeroDivisionError: a bug") == 1
+    assert saved_step(tmp_path) > 0
+
+
+@pytest.mark.parametrize("flags", ["--gamma 2", "--env-id Hoper-v5"])
+def test_a_mistake_is_reported_once(tmp_path, flags):
+    process = TRPO.train(tmp_path / "run", *flags.split(), launcher=TWO_RANKS)
+    assert process.status == 2 and process.stderr.count(flags.split()[0]) == 1
+    assert "Traceback" not in process.stderr and not (tmp_path / "run").exists()
