@@ -33,7 +33,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, fields
 from datetime import datetime
 from importlib.metadata import version
@@ -59,6 +59,7 @@ from environments.dirt_factory import Settings
 from environments.levels import LevelError
 
 Array = NDArray[Any]
+Policy = Callable[[Array], Array]  # from observations (agents, obs_size) to actions (agents,)
 Episode = tuple[int, float, int]  # the step on which it ended, its return, its length
 
 
@@ -275,9 +276,11 @@ class Agent(nn.Module):
 
     def forward(self, obs: Tensor) -> Tensor:
         """From (..., obs_size): Q-values (..., actions)."""
-        hidden = self.trunk(obs)
+        hidden = self.trunk(obs.flatten(0, -2))  # once, or each layer would do it again
         q: Tensor = self.head(hidden)
-        return q if self.value is None else dueling_q(self.value(hidden), q)
+        if self.value is not None:
+            q = dueling_q(self.value(hidden), q)
+        return q.view(*obs.shape[:-1], -1)
 
     @torch.inference_mode()
     def act(self, obs: Array) -> Array:
@@ -323,46 +326,45 @@ class Batch(NamedTuple):
 
 
 class Replay:
-    """A ring of transitions, which counts those added since the last update."""
+    """A ring of transitions. Each is one row, so that a batch is a single gather."""
 
     def __init__(self, team: Team, capacity: int) -> None:
-        obs = np.dtype((np.float32, (team.size, team.obs_size)))
-        kinds = obs, np.dtype((np.int64, (team.size,))), "(1,)f4", obs, "(1,)f4"
+        self.agents, obs_width = team.size, team.size * team.obs_size
+        self.widths = [obs_width, team.size, 1, obs_width, 1]
         with user_error("no room for the replay; lower --buffer-size", MemoryError, ValueError):
-            self.rows = np.zeros(capacity, np.dtype(list(zip(Batch._fields, kinds, strict=True))))
-        self.rows.view(np.uint8).fill(0)  # take the memory now, not hours into the run
-        self.added, self.fresh, self.episodes = 0, 0, 0
+            self.rows = np.zeros((capacity, sum(self.widths)), dtype=np.float32)
+        self.added, self.episodes = 0, 0
+        self.fresh = 0  # transitions added since the last update
 
     def __len__(self) -> int:
         return min(self.added, len(self.rows))
 
     def add(self, transition: tuple[Array, Array, float, Array, bool], ended: bool) -> None:
-        self.rows[self.added % len(self.rows)] = transition
-        self.added, self.fresh, self.episodes = (
-            self.added + 1,
-            self.fresh + 1,
-            self.episodes + ended,
-        )
+        """Store the fields of a `Batch`, for one step."""
+        self.rows[self.added % len(self.rows)] = np.concatenate(transition, axis=None)
+        self.added += 1
+        self.fresh += 1
+        self.episodes += ended
 
     def sample(self, args: Args, rng: np.random.Generator, device: torch.device) -> Batch:
         slots = rng.integers(len(self), size=args.batch_size)
         if args.combined_replay:
             newest = min(self.fresh, args.batch_size // 4)
             slots[:newest] = np.arange(self.added - newest, self.added) % len(self.rows)
-        return Batch(*(torch.as_tensor(self.rows[f][slots], device=device) for f in Batch._fields))
+        rows = torch.as_tensor(self.rows[slots], device=device)
+        obs, actions, rewards, next_obs, alive = rows.split_with_sizes(self.widths, dim=1)
+        shape = len(slots), self.agents, -1
+        return Batch(obs.reshape(shape), actions.long(), rewards, next_obs.reshape(shape), alive)
 
     def state_dict(self) -> dict[str, Any]:
-        rows = {f: torch.from_numpy(self.rows[f][: len(self)].copy()) for f in Batch._fields}
-        return rows | {"added": self.added, "fresh": self.fresh, "episodes": self.episodes}
+        rows = torch.from_numpy(self.rows[: len(self)])
+        return {"rows": rows, "added": self.added, "fresh": self.fresh, "episodes": self.episodes}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.added, self.fresh, self.episodes = state["added"], state["fresh"], state["episodes"]
-        if len(state["obs"]) != len(self):
-            raise ValueError(f"--buffer-size does not match its {len(state['obs'])} transitions")
-        if state["obs"].shape[1] != self.rows["obs"].shape[1]:
-            raise ValueError(f"--num-agents does not match its {state['obs'].shape[1]}")
-        for field in Batch._fields:
-            self.rows[field][: len(self)] = state[field].numpy()
+        if state["rows"].shape != self.rows[: len(self)].shape:
+            raise ValueError("its replay does not fit --buffer-size and --num-agents")
+        self.rows[: len(self)] = state["rows"].numpy()
 
 
 # ---- The mathematics. Q-values are (batch, agents, actions). ----
@@ -433,11 +435,11 @@ def epsilon_at(step: int, args: Args) -> float:
 
 
 def collect(
-    team: Team, obs: Array, agent: Agent, replay: Replay, epsilon: float, rng: np.random.Generator
+    team: Team, obs: Array, act: Policy, replay: Replay, epsilon: float, rng: np.random.Generator
 ) -> tuple[Array, list[Episode]]:
     """Play and store one step. Returns the next `obs`, and the episode if it ended."""
     explorers = [i for i in range(team.size) if rng.random() < epsilon]
-    actions = agent.act(obs) if len(explorers) < team.size else np.zeros(team.size, dtype=int)
+    actions = act(obs) if len(explorers) < team.size else np.zeros(team.size, dtype=int)
     for i in explorers:
         actions[i] = rng.integers(team.num_actions)
     next_obs, reward, terminated, truncated = team.step(actions)
@@ -513,7 +515,7 @@ def train(args: Args) -> dict[str, Any]:
         optimizer = torch.optim.AdamW(
             [weights], args.learning_rate, weight_decay=args.weight_decay, fused=True
         )
-        replay = Replay(team, args.buffer_size)
+        act, replay = in_numpy(agent, team), Replay(team, args.buffer_size)
         parts = dict(target=target, curiosity=curiosity, optimizer=optimizer, replay=replay)
         stats: dict[str, Tensor] = {}
 
@@ -522,7 +524,7 @@ def train(args: Args) -> dict[str, Any]:
             rng, obs = np.random.default_rng(rng_seed), team.reset(env_seed)
             while run.continues():
                 epsilon = epsilon_at(run.step, args)
-                obs, episodes = collect(team, obs, agent, replay, epsilon, rng)
+                obs, episodes = collect(team, obs, act, replay, epsilon, rng)
                 run.advance(1, episodes)
 
                 if args.train_frequency_unit == "steps":
@@ -563,6 +565,26 @@ def one_vector(networks: Sequence[nn.Module]) -> nn.Parameter:
     for p, values, gradient in views:
         p.data, p.grad = values.view_as(p), gradient.view_as(p)
     return weights
+
+
+def in_numpy(agent: Agent, team: Team) -> Policy:
+    """`agent.act` on NumPy views of the live weights: torch's overhead on one observation would be
+    a fifth of the run. A network that this cannot mirror, say after an edit, acts through torch."""
+    # The value head is left out: it cannot change which action is best.
+    layers = [m for m in (*agent.trunk, *agent.head) if isinstance(m, nn.Linear)]
+    views = [[p.detach().cpu().numpy().T for p in layer.parameters()] for layer in layers]
+
+    def act(x: Array) -> Array:
+        for weight, bias in views[:-1]:
+            x = x.dot(weight) + bias
+            x = np.maximum(x, 0.01 * x)
+        return (x.dot(views[-1][0]) + views[-1][1]).argmax(-1)  # type: ignore[no-any-return]
+
+    trial = np.random.default_rng(0).normal(0, 3, (1000, team.obs_size)).astype(np.float32)
+    with suppress(ValueError):  # shapes that no longer fit
+        if agent.device.type == "cpu" and np.array_equal(act(trial), agent.act(trial)):
+            return act
+    return agent.act
 
 
 def set_up_torch(args: Args) -> torch.device:

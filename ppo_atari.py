@@ -218,7 +218,7 @@ class Agent(nn.Module):
     def forward(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         """From (batch, 4, 84, 84) `uint8`: log π (batch, actions) and values (batch,)."""
         with torch.autocast(obs.device.type, torch.bfloat16, self.mixed, cache_enabled=False):
-            pixels = obs.to(torch.bfloat16 if self.mixed else torch.float32).div(255)
+            pixels = obs.to(torch.bfloat16 if self.mixed else torch.float32).div_(255)
             hidden = self.trunk(pixels)
             critic_hidden = self.critic_trunk(pixels) if self.critic_trunk else hidden
         # The heads stay in float32: bfloat16's three digits would blur a ratio clipped at 1 ± 0.1.

@@ -54,7 +54,7 @@ def played(args, steps, epsilon=1.0):
     team, agent, *_ = networks(args)
     replay, obs, rng = dqn.Replay(team, args.buffer_size), team.reset(0), np.random.default_rng(0)
     for _ in range(steps):
-        obs, _ = dqn.collect(team, obs, agent, replay, epsilon, rng)
+        obs, _ = dqn.collect(team, obs, agent.act, replay, epsilon, rng)
     return replay, agent, rng
 
 
@@ -180,6 +180,21 @@ def test_an_update_equals_torch_s_own_clipping_and_adamw():
     assert replay.fresh == 0
 
 
+@pytest.mark.parametrize("edit", [None, "activation", "forward", "layer"])
+def test_acting_in_numpy_follows_the_weights_and_gives_way_to_an_edit(edit):
+    team, agent, *_ = networks(replace(SMALL, head_sizes=(8,)))
+    if edit == "activation":
+        agent.trunk[1] = nn.ELU()
+    elif edit == "forward":
+        agent.register_forward_pre_hook(lambda _, given: given[0].abs())
+    elif edit == "layer":
+        agent.trunk[0] = nn.Sequential(agent.trunk[0])
+    weights, obs = dqn.one_vector([agent]), torch.randn(200, 98).numpy()
+    act = dqn.in_numpy(agent, team)
+    weights.data.normal_()
+    assert (act == agent.act) == bool(edit) and np.array_equal(act(obs), agent.act(obs))
+
+
 # ---- Replay and schedules ----
 
 
@@ -187,7 +202,7 @@ def test_an_update_equals_torch_s_own_clipping_and_adamw():
 def test_combined_replay_holds_the_newest_up_to_a_quarter(fresh, forced):
     replay, _, rng = played(SMALL, 0)
     for i in range(502):  # round the ring's end
-        replay.add((0, 0, i, 0, True), False)
+        replay.add((np.zeros(98), [0], i, np.zeros(98), True), False)
     replay.fresh, newest = fresh, set(range(502 - forced, 502))
     batches = [set(replay.sample(SMALL, rng, CPU).rewards.ravel().tolist()) for _ in range(20)]
     assert set.intersection(*batches) == newest and min(set.union(*batches)) >= 2
@@ -202,7 +217,8 @@ def test_only_filled_slots_are_sampled_and_rewards_are_the_world_s_own():
 
 def test_each_agent_explores_by_itself():
     replay, agent, _ = played(replace(SMALL, num_agents=2, buffer_size=2000), 2000, epsilon=0.5)
-    strayed = replay.rows["actions"] != agent.act(replay.rows["obs"].copy())
+    obs, actions = replay.rows[:, : 2 * 147], replay.rows[:, 2 * 147 :][:, :2]
+    strayed = actions != agent.act(obs.reshape(2000, 2, 147))
     assert strayed.mean(0) == pytest.approx([4 / 9] * 2, abs=0.04)
     assert strayed.all(1).mean() == pytest.approx((4 / 9) ** 2, abs=0.04)
 
@@ -253,7 +269,7 @@ def test_the_world_s_settings_come_from_flags_and_configs(tmp_path):
         tmp_path / "run", *flags, "--config", tmp_path / "mine.json", "--capture-video"
     )
     assert process.result["eval_length_mean"] == 16
-    assert checkpoint(tmp_path / "run")["replay"]["obs"].shape == (64, 2, 4 * 49)
+    assert checkpoint(tmp_path / "run")["agent"]["trunk.0.weight"].shape == (16, 4 * 49)
     assert len(list(tmp_path.glob("run/videos/*.mp4"))) == 1
 
 
