@@ -38,6 +38,8 @@ def test_a_row_of_spaces_as_wide_as_the_level_is_floor(write):
         ("###\n#.\n###", "line 2, column 3: this row has 2 cells, the first has 3"),
         ("\n...\n... \n", "line 3, column 4: this row has 4"),
         ("...\n\n...", "line 2, column 1: this row has 0"),
+        ("#..# \n#### ", "line 1, column 5: every row has a space at this edge"),
+        (" #..#\n ####", "line 1, column 1: every row has a space at this edge"),
         ("...\n.x.", "line 2, column 2: unknown character 'x'"),
         ("..\t", r"line 1, column 3: unknown character '\\t'"),
         (b"..\xff.", "line 1, column 3: unknown character"),
@@ -46,7 +48,7 @@ def test_a_row_of_spaces_as_wide_as_the_level_is_floor(write):
         ("." * 129, "line 1, column 129: a level has at most 128"),
         (".\n" * 129, "line 129, column 1: a level has at most 128"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_bad_level_gets_its_line_and_column(write, text, message):
     with pytest.raises(LevelError, match=f"mine.txt, {message}"):

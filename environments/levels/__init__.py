@@ -41,6 +41,11 @@ def read_level(level: str, least_floor: int = 2) -> NDArray[np.str_]:
         if len(row) != width:
             problem = f"this row has {len(row)} cells, the first has {width} (a space is a cell)"
             raise refuse(y, min(len(row), width), problem)
+    for x in (0, width - 1) if width else ():
+        if all(row[x] == " " for row in rows):  # more likely stray than a corridor
+            raise refuse(
+                0, x, "every row has a space at this edge; remove it, or write . for floor"
+            )
     floor = sum(char in FLOOR for row in rows for char in row)
     if floor < least_floor:
         problem = f"the level ends with {floor} floor cells, and needs at least {least_floor}"
