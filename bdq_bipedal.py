@@ -271,7 +271,7 @@ class Agent(nn.Module):
         self.used = nn.Buffer(torch.arange(most) < torch.tensor(self.bins)[:, None])
 
         self.trunk_grad_scale = 1 / (branches + 1) if args.rescale_trunk_grad else None
-        self.mixed = use_bfloat16(args.precision, device)
+        self.mixed = use_bfloat16(args.precision, device)  # mixed precision
         self.to(device)
 
     def forward(self, obs: Tensor) -> Tensor:

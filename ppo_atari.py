@@ -23,6 +23,7 @@ import signal
 import sys
 import threading
 import time
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
@@ -211,7 +212,7 @@ class Agent(nn.Module):
         self.critic_trunk = None if args.shared_trunk else nature_cnn(args.trunk_gain)
         self.actor = layer_init(nn.Linear(512, self.num_actions), args.policy_gain)
         self.critic = layer_init(nn.Linear(512, 1), args.value_gain)
-        self.mixed = use_bfloat16(args.precision, device)
+        self.mixed = use_bfloat16(args.precision, device)  # mixed precision
         # Convolutions are fastest with the channels last in memory. The shapes stay as they are.
         self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -437,32 +438,35 @@ def evaluate(agent: Agent, args: Args, directory: Path) -> list[tuple[float, int
 def train(args: Args) -> dict[str, Any]:
     """Train, evaluate, and return what is written to result.json."""
     device = set_up_torch(args)
-    with closing(make_envs(args, args.num_envs)) as envs:
+    with closing(make_envs(args, 1)) as envs:
         agent = Agent(envs, args, device)
-        rollout = Rollout(args.num_steps, args.num_envs, agent.num_actions, device)
-        graphs = args.cuda_graphs and device.type == "cuda"
-        rate = torch.tensor(args.learning_rate, device=device)  # a graph would freeze a float
-        optimizer = torch.optim.Adam(
-            agent.parameters(), rate, eps=args.adam_eps, fused=True, capturable=graphs
-        )
-        act: Stage = agent.act
-        learn: Stage = partial(gradient_step, agent, optimizer, rollout, args)
-        if graphs:
-            act, learn = CudaGraph(act), CudaGraph(learn)
+    rollout = Rollout(args.num_steps, args.num_envs, agent.num_actions, device)
+    graphs = args.cuda_graphs and device.type == "cuda"
+    rate = torch.tensor(float(args.learning_rate), device=device)  # a graph would freeze a float
+    optimizer = torch.optim.Adam(
+        agent.parameters(), rate, eps=args.adam_eps, fused=True, capturable=graphs
+    )
+    act: Stage = agent.act
+    learn: Stage = partial(gradient_step, agent, optimizer, rollout, args)
+    if graphs:
+        act, learn = CudaGraph(act), CudaGraph(learn)
 
-        with Run(args, agent=agent, optimizer=optimizer) as run:
-            seeds = derive_seeds(args.seed, f"training from {run.step}", args.num_envs)
-            obs, _ = envs.reset(seed=seeds)  # type: ignore[arg-type]
-            while run.continues():
-                left = 1 - run.step / args.total_timesteps if args.anneal_lr else 1
-                optimizer.param_groups[0]["lr"].fill_(args.learning_rate * left)
+    with (
+        closing(make_envs(args, args.num_envs)) as envs,
+        Run(args, agent=agent, optimizer=optimizer) as run,
+    ):
+        seeds = derive_seeds(args.seed, f"training from {run.step}", args.num_envs)
+        obs, _ = envs.reset(seed=seeds)  # type: ignore[arg-type]
+        while run.continues():
+            left = 1 - run.step / args.total_timesteps if args.anneal_lr else 1
+            optimizer.param_groups[0]["lr"].fill_(args.learning_rate * left)
 
-                obs, episodes = collect(envs, obs, agent, act, rollout, args)
-                stats = update(learn, rollout, args)
+            obs, episodes = collect(envs, obs, agent, act, rollout, args)
+            stats = update(learn, rollout, args)
 
-                run.advance(args.num_steps * args.num_envs, episodes)
-                run.log(stats | {"charts/learning_rate": args.learning_rate * left})
-            return run.finish(lambda: evaluate(agent, args, run.dir))
+            run.advance(args.num_steps * args.num_envs, episodes)
+            run.log(stats | {"charts/learning_rate": args.learning_rate * left})
+        return run.finish(lambda: evaluate(agent, args, run.dir))
 
 
 def evaluate_saved(directory: Path, args: Args) -> dict[str, Any]:
@@ -492,7 +496,8 @@ class CudaGraph:
         self.calls += 1
         if self.calls <= 3:
             torch.cuda.synchronize()
-            with torch.cuda.stream(self.stream):
+            with torch.cuda.stream(self.stream), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*capturable=True")  # it will be captured
                 output = self.stage(batch)
             torch.cuda.synchronize()
             return output

@@ -656,15 +656,16 @@ def train(args: Args) -> dict[str, Any]:
     """Train, evaluate, and return what is written to result.json. All ranks call this."""
     set_up_torch(args)
     rank, ranks = world().rank, world().size
+    with closing(Task(args)) as task:
+        agent = Agent(task, args)
+    if args.init_from and not args.resume and rank == 0:
+        start_from(Path(args.init_from), agent)
+    learned = agent.critic if args.agent == "trpo" else agent
+    optimizer = torch.optim.Adam(learned.parameters(), eps=1e-5, fused=True)
+    rollout = Rollout(args.num_steps, args.num_envs, task.obs_size, task.low.size)
+
     with ExitStack() as stack:
         tasks = [stack.enter_context(closing(Task(args))) for _ in range(args.num_envs)]
-        agent = Agent(tasks[0], args)
-        if args.init_from and not args.resume and rank == 0:
-            start_from(Path(args.init_from), agent)
-        learned = agent.critic if args.agent == "trpo" else agent
-        optimizer = torch.optim.Adam(learned.parameters(), eps=1e-5, fused=True)
-        rollout = Rollout(args.num_steps, args.num_envs, tasks[0].obs_size, tasks[0].low.size)
-
         run = Run(args, agent=agent, optimizer=optimizer) if rank == 0 else Follower()
         stack.enter_context(run)
         run.step = broadcast(run.step, agent, optimizer)
