@@ -226,7 +226,11 @@ class Team:
         else:
             need = "Box observations and Discrete actions, or one of each for every agent of a team"
             raise UserError(f"--env-id {args.env_id} needs {need}")
-        self.obs_size, self.action_shape = seen.low.size // self.size, space.shape
+        # Each agent is told which one it is, as in the VDN paper. Otherwise two that share a cell
+        # see the same, and one greedy network keeps them together for the rest of the episode.
+        self.roles = np.eye(self.size, self.size if self.size > 1 else 0, dtype=np.float32)
+        self.obs_size = seen.low.size // self.size + self.roles.shape[1]
+        self.action_shape = space.shape
 
     def reset(self, seed: int | None = None) -> Array:
         self.score, self.length = 0.0, 0
@@ -243,7 +247,7 @@ class Team:
     def observe(self, obs: Array) -> Array:
         if not np.isfinite(obs).all():
             raise FloatingPointError("non-finite observation")
-        return obs.astype(np.float32).reshape(self.size, -1)
+        return np.concatenate([obs.reshape(self.size, -1), self.roles], 1, dtype=np.float32)
 
 
 def derive_seeds(seed: int, purpose: str, count: int) -> list[int]:

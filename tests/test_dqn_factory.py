@@ -217,10 +217,17 @@ def test_only_filled_slots_are_sampled_and_rewards_are_the_world_s_own():
 
 def test_each_agent_explores_by_itself():
     replay, agent, _ = played(replace(SMALL, num_agents=2, buffer_size=2000), 2000, epsilon=0.5)
-    obs, actions = replay.rows[:, : 2 * 147], replay.rows[:, 2 * 147 :][:, :2]
-    strayed = actions != agent.act(obs.reshape(2000, 2, 147))
+    obs, actions = replay.rows[:, : 2 * 149], replay.rows[:, 2 * 149 :][:, :2]
+    strayed = actions != agent.act(obs.reshape(2000, 2, 149))
     assert strayed.mean(0) == pytest.approx([4 / 9] * 2, abs=0.04)
     assert strayed.all(1).mean() == pytest.approx((4 / 9) ** 2, abs=0.04)
+
+
+def test_agents_that_share_a_cell_can_tell_themselves_apart():
+    team = dqn.Team(replace(SMALL, num_agents=2))
+    first, second = team.observe(np.ones(team.env.observation_space.shape))
+    assert (first - second).tolist() == [0] * 147 + [1, -1]
+    assert dqn.Team(SMALL).reset(0).shape == (1, 98)
 
 
 def test_exploration_falls_linearly():
@@ -269,7 +276,7 @@ def test_the_world_s_settings_come_from_flags_and_configs(tmp_path):
         tmp_path / "run", *flags, "--config", tmp_path / "mine.json", "--capture-video"
     )
     assert process.result["eval_length_mean"] == 16
-    assert checkpoint(tmp_path / "run")["agent"]["trunk.0.weight"].shape == (16, 4 * 49)
+    assert checkpoint(tmp_path / "run")["agent"]["trunk.0.weight"].shape == (16, 4 * 49 + 2)
     assert len(list(tmp_path.glob("run/videos/*.mp4"))) == 1
 
 
