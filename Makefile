@@ -25,7 +25,7 @@ bench: .venv/.extras .venv-tianshou/.ready
 	touch $@
 
 .venv/.extras: .venv/.basic pyproject.toml
-	$(BIN)/python -m pip install -r requirements.txt -e ".[run,bench,dev]"
+	$(BIN)/python -m pip install -r requirements.txt -e ".[hivemind,run,bench,dev]"
 	touch $@
 
 # Tianshou has many dependencies of its own, so it is kept apart, on the same torch and Box2D.

@@ -42,6 +42,7 @@ class Case:
 PEER = "{python} -m benchmarks.peers --steps {steps} --device {device}"
 ALONE = "{python} -m benchmarks.alone"
 RUN = "--total-timesteps {steps} --device {device} --eval-episodes 0 --log-dir {scratch}"
+ONE_THREAD = "--num-threads 1 --precision {precision}"
 
 
 def hopper(agent: str, peer: str, envs: int) -> Case:
@@ -59,6 +60,13 @@ CASES = {
             "Stable-Baselines3, SubprocVecEnv": f"{PEER} --peer ppo-atari --subprocesses",
         },
         f"{ALONE} ALE/Breakout-v5",
+    ),
+    "swarm": Case(
+        16_384,
+        f"{{python}} -m benchmarks.swarm {RUN} {ONE_THREAD} --swarm-timesteps {{steps}}",
+        {"ppo_atari.py, one thread": f"{{python}} ppo_atari.py {RUN} {ONE_THREAD}"},
+        f"{ALONE} ALE/Breakout-v5",
+        threads=1,
     ),
     "bdq": Case(
         10_000,

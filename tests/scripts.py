@@ -54,11 +54,13 @@ class Script:
 
 
 ROLLOUT = "--num-envs 2 --num-steps 8 --update-epochs 1"
+SWARM = "--target-batch-size 16"
 REPLAY = "--trunk-sizes 16 --batch-size 8 --buffer-size 100 --learning-starts 8 --log-frequency 16"
 
 # A script joins the contract tests with a line here.
 SCRIPTS = [
     PPO := Script("ppo_atari", "Image", f"{ROLLOUT} --num-minibatches 2", "--num-steps"),
+    HIVE := Script("ppo_atari_hivemind", "Image", f"{PPO.tiny} {SWARM}", "--num-steps"),
     BDQ := Script("bdq_bipedal", "Box", f"{REPLAY} --num-envs 2", "--buffer-size"),
     TRPO := Script("trpo_mpi", "Box", ROLLOUT, "--num-steps"),
     DQN := Script("dqn_factory", "Discrete", REPLAY, "--buffer-size"),
@@ -66,7 +68,8 @@ SCRIPTS = [
 
 # Importing torch takes seconds, so most processes are forked from one that has done that alone.
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["torch._dynamo", "tests.scripts", "tyro", "gymnasium", "imageio"])
+PRELOADED = "torch._dynamo tests.scripts tyro gymnasium imageio ale_py cv2 hivemind"
+FORKS.set_forkserver_preload(PRELOADED.split())
 
 
 def run_as_main(argv, cwd, env, out, err):

@@ -68,6 +68,7 @@ def start_forever(script, run, *flags, game="Counter", **options):
 
 def test_the_run_directory_is_named_and_holds_every_setting(script, finished):
     game, name, seed, _time = finished.dir.name.split("__")
+    name = name.split("-")[0]  # a swarm adds its batch settings
     assert (game, name, seed) == (script.game("Counter").replace(":", "-"), script.name, "0")
     config = strict_json((finished.dir / "config.json").read_text())
     assert config.keys() >= {field.name for field in dataclasses.fields(script.module.Args)}
@@ -110,7 +111,7 @@ def test_a_run_never_overwrites_another(script, saved, tmp_path):
     flags = [*script.flags(steps=16), "--log-dir", tmp_path / "logs", "--exp-name", "twin"]
     twins = [script.start(*flags) for _ in range(2)]
     assert len({twin.wait().result["run_dir"] for twin in twins}) == 2
-    assert len(list((tmp_path / "logs").glob("*__twin__1__*"))) == 2
+    assert len(list((tmp_path / "logs").glob("*__twin*__1__*"))) == 2
 
 
 def test_a_seed_fixes_the_weights_and_shares_no_environment_seed(script, tmp_path):
@@ -150,7 +151,7 @@ assert signal.getsignal(signal.SIGTERM) == handler
 def test_a_copy_of_the_script_trains_resumes_and_evaluates_under_its_own_name(script, tmp_path):
     idea = shutil.copy(ROOT / f"{script.name}.py", tmp_path / "my_idea.py")
     assert Process(idea, *script.flags(steps=16), cwd=tmp_path).wait().status == 0
-    (run,) = tmp_path.glob("runs/*__my_idea__*")
+    (run,) = tmp_path.glob("runs/*__my_idea*__1__*")
     assert Process(idea, "--resume", run, "--total-timesteps", 32).wait().result["steps"] == 32
     assert Process(idea, "--evaluate", run).wait().result["eval_return_mean"] == 10
 

@@ -1,28 +1,44 @@
-"""The scripts stand alone, and their bookkeeping does not drift apart."""
+"""The scripts stand alone, and what they repeat does not drift apart."""
 
 import ast
 
 import pytest
 
-from tests.scripts import PPO, ROOT, SCRIPTS
+from tests.scripts import HIVE, PPO, ROOT, SCRIPTS
 
 FOOT = "# ---- Run directory: the same in every script ----"
 REPEATED = {"derive_seeds", "finished_episodes", "compute_gae", "clipped_policy_loss"}
-OWN_VERSIONS = {"trpo_mpi": {"parse_args", "main"}}  # presets by agent; rank 0 alone prints
+OWN_VERSIONS = {
+    "trpo_mpi": {"parse_args", "main"},  # presets by agent; rank 0 alone prints
+    "ppo_atari_hivemind": {"NEVER_RESTORED", "Run.__init__", "Run.finish"},  # its name and result
+}
 
 
-def definitions(source):
-    nodes = ast.parse(source).body
-    return {getattr(node, "name", ast.unparse(node)): ast.unparse(node) for node in nodes}
+def definitions(script, start=""):
+    """The code of each constant, function and method, from the line `start` on."""
+    source, found = (ROOT / f"{script.name}.py").read_text(), {}
+    for node in ast.parse(source[source.index(start) :]).body:
+        if isinstance(node, ast.ClassDef):
+            methods = [m for m in node.body if isinstance(m, ast.FunctionDef)]
+            found |= {f"{node.name}.{m.name}": ast.unparse(m) for m in methods}
+        elif isinstance(node, ast.FunctionDef | ast.Assign):
+            found[getattr(node, "name", None) or node.targets[0].id] = ast.unparse(node)
+    return found
 
 
 @pytest.mark.parametrize("script", SCRIPTS[1:], ids=str)
 def test_the_bookkeeping_is_that_of_ppo_atari(script):
-    model, source = ((ROOT / f"{s.name}.py").read_text() for s in (PPO, script))
-    ours, theirs = definitions(source), definitions(model)
-    names = definitions(model.split(FOOT)[1]).keys() | (REPEATED & ours.keys())
-    for name in names - OWN_VERSIONS.get(script.name, set()):
-        assert ours.get(name) == theirs[name], name
+    ours, theirs = definitions(script), definitions(PPO)
+    names = definitions(PPO, FOOT).keys() | (REPEATED & ours.keys())
+    differing = {name for name in names if ours.get(name) != theirs[name]}
+    assert differing == OWN_VERSIONS.get(script.name, set())
+
+
+def test_the_swarm_s_ppo_is_that_of_ppo_atari():
+    ours = definitions(HIVE)
+    differing = {name for name, code in definitions(PPO).items() if ours.get(name) != code}
+    changed = {"Args.__post_init__", "gradient_step", "update", "train", "evaluate_saved"}
+    assert differing == changed | {"PACKAGES"} | OWN_VERSIONS[HIVE.name]
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=str)

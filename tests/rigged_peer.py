@@ -1,0 +1,61 @@
+"""ppo_atari_hivemind.py, with the changes that PEER_RIG names, so that a test can stage a round."""
+
+import asyncio
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+from hivemind.averaging.allreduce import AllReduceRunner
+
+import ppo_atari_hivemind as script
+
+rig = os.environ["PEER_RIG"].split()
+join, collect, average = script.Swarm.join, script.collect, script.Link.average
+send = AllReduceRunner._generate_input_for_peer
+
+
+def join_and_wait(swarm):
+    """The first peer would be done before the second had started."""
+    join(swarm)
+    while not swarm.link.others():
+        time.sleep(0.1)
+        swarm.announce(playing=True)
+
+
+def collect_and_record(envs, obs, agent, act, rollout, args):
+    played = collect(envs, obs, agent, act, rollout, args)
+    batch = rollout.minibatch(torch.arange(rollout.values.numel()))
+    torch.save((agent.state_dict(), batch), Path(args.run_dir, "played.pt"))
+    return played
+
+
+def collect_slowly(*arguments):
+    time.sleep(2)
+    return collect(*arguments)
+
+
+def average_with_poison(link, tensors, plan):
+    return average(link, [*tensors[:-1], tensors[-1] * torch.nan], plan)
+
+
+async def send_half_and_die(runner, peer_index):
+    async for message in send(runner, peer_index):
+        yield message
+        os.kill(os.getppid(), signal.SIGKILL)  # this runs in the peer's averager process
+        await asyncio.sleep(60)
+
+
+script.Swarm.join = join_and_wait
+if not {"slow", "eager"} & set(rig):  # always wait, so that the clock does not decide who plays
+    script.Swarm.pace = property(lambda swarm: 0.0, lambda swarm, seconds: None)
+if "record" in rig:
+    script.collect = collect_and_record
+if "slow" in rig:
+    script.collect = collect_slowly
+if "poison" in rig:
+    script.Link.average = average_with_poison
+if "die" in rig:
+    AllReduceRunner._generate_input_for_peer = send_half_and_die
+script.main()
