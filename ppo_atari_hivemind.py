@@ -502,6 +502,24 @@ class Status(NamedTuple):
     addresses: list[str]
 
 
+class Plan(NamedTuple):
+    """What a peer brings to an averaging."""
+
+    kind: str  # "weights" or "gradients"
+    epoch: int
+    peers: int
+    step: int
+    samples: int
+
+
+class State(NamedTuple):
+    """The swarm as its last round left it: what a peer needs in order to join."""
+
+    epoch: int
+    step: int
+    tensors: list[Tensor]
+
+
 class Swarm:
     """This peer's part in the collaboration.
 
@@ -515,7 +533,7 @@ class Swarm:
         self.epoch, self.step, self.samples, self.failed_rounds = 0, 0, 0, 0
         self.peers, self.max_peers, self.rate, self.seconds = 1, 1, 0.0, 0.0
         self.pace = 0.0  # seconds that this peer's last rollout and update took
-        for p in self.weights:  # made now and then only written into, as a CUDA graph needs
+        for p in self.weights:  # made once, then written in place, as a CUDA graph needs
             p.grad = torch.zeros_like(p)
             moments = {name: torch.zeros_like(p) for name in ("exp_avg", "exp_avg_sq")}
             optimizer.state[p] = {"step": p.new_zeros(())} | moments
@@ -554,44 +572,46 @@ class Swarm:
                 self.round()
                 break
             time.sleep(0.05)
-        self.announce(playing=True)
+        if not stopped():
+            self.announce(playing=True)
         self.seconds += time.monotonic() - arrived
 
     def round(self) -> None:
         """End the epoch. If averaging fails, this peer ends it with what it has learned itself."""
-        self.group = [(self.step, self.samples)]
-        agreed = True
+        own = Plan("weights", self.epoch, self.peers, self.step, self.samples)
+        group: list[Plan] | None = [own]
         if self.args.mode == "gradients":
             gradients = [p.grad.div_(self.samples) for p in self.weights if p.grad is not None]
-            agreed = self.average(gradients, "gradients")
+            group = self.average(gradients, own._replace(kind="gradients"))
             if nn.utils.clip_grad_norm_(self.weights, self.args.max_grad_norm or math.inf) > 0:
                 self.optimizer.step()
             self.optimizer.zero_grad(set_to_none=False)
-        if agreed:  # in gradients mode too, or rounding and failed rounds would part the peers
-            self.average([p.data for p in self.weights], "weights")
-        steps, samples = zip(*self.group, strict=True)
+        if group:  # in gradients mode too, or rounding and failed rounds would part the peers
+            group = self.average([p.data for p in self.weights], own)
+        steps, samples = zip(*((plan.step, plan.samples) for plan in group or [own]), strict=True)
         self.rate = sum(samples) / (time.monotonic() - self.epoch_began)
         self.epoch, self.step, self.samples = self.epoch + 1, max(steps) + sum(samples), 0
         self.begin_epoch()
 
-    def average(self, tensors: list[Tensor], kind: str) -> bool:
-        """Replace the tensors with the peers' mean, weighted by samples, or change none."""
+    def average(self, tensors: list[Tensor], plan: Plan) -> list[Plan] | None:
+        """Replace the tensors with the peers' mean, weighted by samples, and return who took part.
+
+        A failure changes no tensor, and returns None.
+        """
         if not all_finite(tensors):
-            raise FloatingPointError(f"non-finite {kind} in epoch {self.epoch}")
-        if self.peers == 1:
-            return True
+            raise FloatingPointError(f"non-finite {plan.kind} in epoch {self.epoch}")
+        if plan.peers == 1:
+            return [plan]
         try:
-            plan = Plan(kind, self.epoch, self.peers, self.step, self.samples)
-            means, plans = self.link.average(tensors, plan)
+            means, group = self.link.average(tensors, plan)
             if not all_finite(means):
-                raise ConnectionError(f"a peer sent non-finite {kind}")
+                raise ConnectionError(f"a peer sent non-finite {plan.kind}")
         except ConnectionError as error:
             self.fail(str(error))
-            return False
+            return None
         for tensor, mean in zip(tensors, means, strict=True):
             tensor.copy_(mean)
-        self.group = [(plan.step, plan.samples) for plan in plans]
-        return True
+        return group
 
     def catch_up(self, leader: Status) -> None:
         """After a missed round. With no state to be had, the next round brings the weights back."""
@@ -613,7 +633,7 @@ class Swarm:
         names, state = ("exp_avg", "exp_avg_sq", "step"), self.optimizer.state
         return [p.data for p in self.weights] + [state[p][n] for n in names for p in self.weights]
 
-    def adopt(self, state: "State") -> None:
+    def adopt(self, state: State) -> None:
         for tensor, theirs in zip(self.tensors(), state.tensors, strict=True):
             tensor.copy_(theirs)
         self.optimizer.zero_grad(set_to_none=False)
@@ -726,24 +746,6 @@ def evaluate_saved(directory: Path, args: Args) -> dict[str, Any]:
 # ---- The algorithm ends here. The rest sets up the machine and keeps the run directory. ----
 
 
-class Plan(NamedTuple):
-    """What a peer brings to an averaging."""
-
-    kind: str  # "weights" or "gradients"
-    epoch: int
-    peers: int
-    step: int
-    samples: int
-
-
-class State(NamedTuple):
-    """The swarm as its last round left it: what a peer needs in order to join."""
-
-    epoch: int
-    step: int
-    tensors: list[Tensor]
-
-
 class Link:
     """The connection to the other peers: a hash table of their `Status`, and an averager."""
 
@@ -758,9 +760,8 @@ class Link:
         } | {name: getattr(args, name) for name in shared.split()}
         self.known = list(args.initial_peers)  # where the other peers were last seen
         if args.resume and not args.initial_peers:
-            with user_error(
-                f"cannot load {(path := Path(args.resume, 'checkpoint.pt'))}", KeyError
-            ):
+            path = Path(args.resume, "checkpoint.pt")
+            with user_error(f"cannot load {path}; use the script that wrote it", KeyError):
                 self.known = load_checkpoint(path)["swarm"]["known"]
         try:
             self.connect()
@@ -893,9 +894,7 @@ def as_flag(name: str, value: Any) -> str:
 @cache
 def hivemind_parts() -> tuple[Any, Any]:
     """The table and the averager. hivemind is an extra, so it is imported only to train."""
-    with user_error(
-        'this needs hivemind: in the repository, pip install ".[hivemind]"', ImportError
-    ):
+    with user_error('hivemind is missing; pip install ".[hivemind]"', ModuleNotFoundError):
         import hivemind
         from hivemind import compression
     if "HIVEMIND_LOGLEVEL" not in os.environ:  # it logs a traceback whenever a peer leaves

@@ -314,7 +314,7 @@ def test_ctrl_c_leaves_no_process_and_a_resume_finds_the_swarm_or_restarts_it(tm
     back = HIVE.run("--resume", first.dir, "--max-minutes", 1e-12)
     assert back.result["swarm_epoch"] > left_at + 2
 
-    for process in (*family(second), psutil.Process(second.pid)):  # as a cluster does
+    for process in (psutil.Process(second.pid), *family(second)):  # as a cluster does
         process.terminate()
     assert second.wait(60).status == 143 and "Traceback" not in second.stderr
     saved = checkpoint(second.dir)
