@@ -648,7 +648,7 @@ def set_up_torch(args: Args) -> torch.device:
     return torch.device(name)
 
 
-PACKAGES = ("torch", "numpy", "gymnasium")  # whose versions go into the result
+PACKAGES = ("torch", "numpy", "gymnasium")  # whose versions the result gives
 
 
 # ---- Run directory: the same in every script ----

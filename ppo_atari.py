@@ -536,7 +536,7 @@ def set_up_torch(args: Args) -> torch.device:
     return torch.device(name)
 
 
-PACKAGES = ("torch", "numpy", "gymnasium", "ale-py")  # whose versions go into the result
+PACKAGES = ("torch", "numpy", "gymnasium", "ale-py")  # whose versions the result gives
 
 
 # ---- Run directory: the same in every script ----

@@ -770,7 +770,7 @@ class Follower:
         evaluate()
 
 
-PACKAGES = ("torch", "numpy", "gymnasium", "mujoco", "mpi4py")  # whose versions go into the result
+PACKAGES = ("torch", "numpy", "gymnasium", "mujoco", "mpi4py")  # whose versions the result gives
 
 
 # ---- Run directory: the same in every script ----
