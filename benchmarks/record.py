@@ -28,6 +28,8 @@ def command(config: dict[str, Any]) -> str:
             words.append(f"--{flag}" if value else f"--no-{flag}")
         else:
             words += [f"--{flag}", *map(str, value if isinstance(value, list) else [value])]
+    if config.get("initial_peers"):  # the address differs each time
+        words += ["--initial-peers", "ADDRESS"]
     return shlex.join(words)
 
 

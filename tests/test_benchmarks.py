@@ -12,7 +12,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard.summary import scalar
 
 from benchmarks import plot, record
-from tests.scripts import DQN, ROOT, Process, saved_step
+from tests.scripts import DQN, HIVE, ROOT, Process, saved_step
 
 SCORES = ROOT / "benchmarks/scores.py"
 
@@ -87,6 +87,14 @@ def test_a_real_run_is_resumed_recorded_and_plotted(tmp_path, capsys):
     assert "| dqn_factory | 2, 2 | 64 | 10.0 ± 0.0 (10.0, 10.0) |" in capsys.readouterr().out
     red, _, blue, _ = imageio.imread(picture).astype(int).T
     assert (blue > red + 80).sum() > 200  # the line
+
+
+def test_a_recorded_command_says_that_its_peer_joined_a_swarm():
+    config = json.loads(json.dumps(vars(HIVE.args("--mode", "gradients"))))
+    first = "python ppo_atari_hivemind.py --mode gradients --seed 1"
+    assert record.command(config) == first
+    joined = config | {"initial_peers": ["/ip4/127.0.0.1/tcp/1"]}
+    assert record.command(joined) == f"{first} --initial-peers ADDRESS"
 
 
 def write_events(path, start, points, tag="charts/episodic_return"):
