@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+CURVES := ppo_atari trpo_mpi learning_to_run dqn_factory dqn_switches
 
-.PHONY: setup train test lint bench
+.PHONY: setup train test lint bench figures
 
 setup: .venv/.basic
 
@@ -18,6 +19,12 @@ lint: .venv/.extras
 
 bench: .venv/.extras .venv-tianshou/.ready
 	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+figures: .venv/.extras
+	@for name in $(CURVES); do \
+		$(BIN)/python benchmarks/plot.py benchmarks/results/$$name.json \
+			--marks benchmarks/results/marks.json --output docs/$$name.png || exit 1; \
+	done
 
 .venv/.basic: requirements.txt
 	$(PYTHON) -m venv .venv

@@ -9,6 +9,7 @@ Runs that differ only in their seed form a group: a line for their mean, a band 
 import argparse
 import json
 import sys
+import textwrap
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
@@ -127,13 +128,14 @@ def draw(groups: Groups, x: str, marks: dict[str, dict[str, float]], output: Pat
         sys.exit("error: drawing needs matplotlib: pip install matplotlib")
     columns = min(3, len(groups))
     rows = -(-len(groups) // columns)
-    figure = Figure((4.5 * columns + 1.5, 3.6 * rows), layout="constrained")
+    entries = max(len(labels) + len(marks.get(env_id, {})) for env_id, labels in groups.items())
+    figure = Figure((4.5 * columns + 1.5, (3.4 + 0.17 * entries) * rows), layout="constrained")
     for i, (env_id, labels) in enumerate(groups.items()):
         axes = figure.add_subplot(rows, columns, i + 1, title=env_id, xlabel=x)
         for label, runs in labels.items():
             if any(run["curve"] for run in runs):
                 xs, ys = band(runs, x)
-                (line,) = axes.plot(xs, ys.mean(0), label=f"{label} (n={len(ys)})")
+                (line,) = axes.plot(xs, ys.mean(0), label=textwrap.fill(f"{label} (n={len(ys)})"))
                 axes.fill_between(xs, ys.min(0), ys.max(0), color=line.get_color(), alpha=0.2, lw=0)
         for j, (source, score) in enumerate(marks.get(env_id, {}).items()):
             axes.axhline(score, color="grey", linestyle=("--", ":", "-.")[j % 3], label=source)
@@ -141,8 +143,8 @@ def draw(groups: Groups, x: str, marks: dict[str, dict[str, float]], output: Pat
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.set_ylabel("training return")
         axes.grid(alpha=0.3)
-        if axes.lines:
-            axes.legend(fontsize="x-small")
+        if axes.lines:  # below the panel, where a long legend hides no curve
+            axes.legend(fontsize="small", loc="upper left", bbox_to_anchor=(0, -0.2), frameon=False)
     figure.savefig(output, dpi=90)
 
 
