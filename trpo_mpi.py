@@ -76,8 +76,8 @@ class Args:
     """tanh layers in each network"""
     init_log_std: float = -0.5
     """the policy's first log standard deviation"""
-    gamma: float = 0.99
-    """discount factor"""
+    gamma: float = 0.995
+    """discount factor; at 0.99, Hopper can settle for diving forward"""
     gae_lambda: float = 0.95
     """GAE's lambda: 0 gives one-step errors, 1 gives whole returns"""
     learning_rate: float = 6e-4
