@@ -34,8 +34,9 @@ def install(what, home):
     venv.create(home, symlinks=True)
     (site,) = home.glob("lib/*/site-packages")
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    for library in Path(sys.prefix).glob("lib/libmpi.*"):  # the mpich wheel's
-        (home / "lib" / library.name).symlink_to(library)
+    for library in Path(sys.prefix).glob("lib/*"):  # the mpich wheel's, and those that they load
+        if not (link := home / "lib" / library.name).exists():
+            link.symlink_to(library)
     subprocess.run([home / "bin/python", "-m", "pip", "install", *OFFLINE, what], check=True)
     return site
 
