@@ -197,8 +197,11 @@ def make_env(args: Args, show: bool = False) -> gym.Env[Array, Array]:
         if mode and mode not in env.metadata.get("render_modes", ()):
             raise UserError(f"{args.env_id} cannot be shown; leave out --render, --capture-video")
         if mode and show:
+            settings: dict[str, Any] = {}
+            if type(env.unwrapped).__module__.startswith("gymnasium.envs.mujoco"):
+                settings["camera_name"] = "track"  # or the agent runs out of the picture
             env.close()
-            env = gym.make(args.env_id, render_mode=mode)
+            env = gym.make(args.env_id, render_mode=mode, **settings)
     with user_error(f"--env-id {args.env_id} needs observations of one size", ValueError):
         spaces.flatdim(env.observation_space)
     if not (isinstance(env.observation_space, spaces.Box) and env.observation_space.low.ndim == 1):

@@ -245,6 +245,8 @@ class Task:
         if args.capture_video and "rgb_array" not in env.metadata.get("render_modes", ()):
             raise UserError(f"{args.env_id} cannot be shown; leave out --capture-video")
         if render:
+            if type(env.unwrapped).__module__.startswith("gymnasium.envs.mujoco"):
+                settings["camera_name"] = "track"  # or the agent runs out of the picture
             env.close()
             env = gym.make(args.env_id, render_mode="rgb_array", **settings)
         if not isinstance(env.action_space, spaces.Box):

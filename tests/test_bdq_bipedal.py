@@ -316,3 +316,8 @@ def test_ctrl_c_saves_and_leaves_no_worker_behind(tmp_path):
     assert process.wait().status == 130 and "Traceback" not in process.stderr
     assert f"stopped at step {saved_step(tmp_path)}" in process.stderr and len(workers) == 2
     wait_for(lambda: all_ended(workers), 10)
+
+
+def test_a_mujoco_video_follows_the_agent():
+    world = bdq.make_env(Args(env_id="Hopper-v5", capture_video=True), show=True).unwrapped
+    assert world.mujoco_renderer.camera_id == world.model.camera("track").id

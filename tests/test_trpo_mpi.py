@@ -232,3 +232,8 @@ def test_the_run_preset_follows_the_agent(tmp_path):
 
 def test_the_running_task_s_flags_are_refused_elsewhere(tmp_path):
     TRPO.train(tmp_path / "run", "--difficulty", 0).assert_refused("--difficulty", "only for")
+
+
+def test_a_mujoco_video_follows_the_agent():
+    world = trpo.Task(replace(SMALL, env_id="Hopper-v5"), render=True).env.unwrapped
+    assert world.mujoco_renderer.camera_id == world.model.camera("track").id
