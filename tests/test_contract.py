@@ -15,8 +15,10 @@ import pytest
 import torch
 
 from tests.scripts import (
+    BDQ,
     ROOT,
     SCRIPTS,
+    TRPO,
     Process,
     checkpoint,
     curve,
@@ -328,6 +330,16 @@ def test_zero_episodes_skip_the_closing_evaluation_alone(script, run):
     result = script.train(run, "--eval-episodes", 0, steps=16).result
     assert (result["eval_episodes"], result["eval_return_mean"]) == (0, None)
     assert script.run("--evaluate", run).result["eval_episodes"] == 10
+
+
+@pytest.mark.parametrize("learner", [BDQ, TRPO], ids=str)
+def test_a_video_that_cannot_be_drawn_is_refused_before_training(learner, tmp_path):
+    no_screen = {"MUJOCO_GL": "glfw", "DISPLAY": "", "WAYLAND_DISPLAY": "none"}
+    flags = "--env-id", "Hopper-v5", "--capture-video"
+    process = learner.train(tmp_path / "run", *flags, env=no_screen)
+    assert process.status == 2 and "Traceback" not in process.stderr
+    assert "set MUJOCO_GL" in process.stderr.splitlines()[-1]  # after GLFW's own warnings
+    assert not (tmp_path / "run").exists()
 
 
 def test_capture_video_saves_one_episode(script, saved):
