@@ -894,7 +894,8 @@ def as_flag(name: str, value: Any) -> str:
 @cache
 def hivemind_parts() -> tuple[Any, Any]:
     """The table and the averager. hivemind is an extra, so it is imported only to train."""
-    with user_error('hivemind is missing; pip install ".[hivemind]"', ModuleNotFoundError):
+    advice = 'hivemind is missing: run pip install ".[hivemind]" in the plainrl checkout'
+    with user_error(advice, ModuleNotFoundError):
         import hivemind
         from hivemind import compression
     if "HIVEMIND_LOGLEVEL" not in os.environ:  # it logs a traceback whenever a peer leaves
