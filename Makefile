@@ -25,6 +25,8 @@ figures: .venv/.extras
 		$(BIN)/python benchmarks/plot.py benchmarks/results/$$name.json \
 			--marks benchmarks/results/marks.json --output docs/$$name.png || exit 1; \
 	done
+	$(BIN)/python benchmarks/plot.py benchmarks/results/ppo_atari.json \
+		benchmarks/results/ppo_atari_hivemind.json --output docs/ppo_atari_hivemind.png
 
 .venv/.basic: requirements.txt
 	$(PYTHON) -m venv .venv

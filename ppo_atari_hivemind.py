@@ -120,8 +120,8 @@ class Args:
     """each peer makes PPO updates and rounds average the weights; or each round is one Adam step"""
     swarm_timesteps: int = 10_000_000
     """environment steps of the whole run, over all peers"""
-    target_batch_size: int | None = None
-    """the swarm's environment steps between rounds; None is 8192, or 32768 in gradients mode"""
+    target_batch_size: int = 32768
+    """the swarm's environment steps between rounds"""
     averaging_compression: bool = False
     """send large gradients in 8 bits, and what else can bear it in float16"""
     matchmaking_time: float = 4.0
@@ -183,10 +183,6 @@ class Args:
         require(self, "averaging_timeout", rule, lambda x: x > self.matchmaking_time)
         require(self, "run_id", "letters, digits, - and _", lambda x: not re.search(r"[^\w-]", x))
         require(self, "host_maddrs", "one or more addresses", bool)
-
-    @property
-    def round_size(self) -> int:
-        return self.target_batch_size or {"local": 8192, "gradients": 32768}[self.mode]
 
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -523,9 +519,9 @@ class State(NamedTuple):
 class Swarm:
     """This peer's part in the collaboration.
 
-    Once the peers have played `round_size` steps between them, they meet for a round of averaging
-    and the next epoch starts. `step` counts all peers' steps up to the last round, and `samples`
-    this peer's since then.
+    Once the peers have played `target_batch_size` steps between them, they meet for a round of
+    averaging and the next epoch starts. `step` counts all peers' steps up to the last round, and
+    `samples` this peer's since then.
     """
 
     def __init__(self, agent: Agent, optimizer: torch.optim.Optimizer, args: Args) -> None:
@@ -563,7 +559,7 @@ class Swarm:
                 self.catch_up(max(others))
                 break
             samples = self.samples + sum(p.samples for p in others if p.epoch == self.epoch)
-            if samples < min(self.args.round_size, self.args.swarm_timesteps - self.step):
+            if samples < min(self.args.target_batch_size, self.args.swarm_timesteps - self.step):
                 break
             if any(peer.due > time.time() + self.pace for peer in others):
                 break  # another rollout is better than waiting as long for a slow peer
@@ -756,7 +752,7 @@ class Link:
         shared = "sticky_actions shared_trunk gamma mode swarm_timesteps averaging_compression"
         self.terms = {  # on which all peers must agree
             "env_id": find_rom(args.env_id) or args.env_id,
-            "target_batch_size": args.round_size,
+            "target_batch_size": args.target_batch_size,
         } | {name: getattr(args, name) for name in shared.split()}
         self.known = list(args.initial_peers)  # where the other peers were last seen
         if args.resume and not args.initial_peers:
@@ -1102,7 +1098,7 @@ class Run:
         self.args, self.parts, self.step, self.signal = args, parts, 0, 0
         self.returns: deque[float] = deque(maxlen=100)
         game = "".join(c if c.isalnum() or c in "-_." else "-" for c in args.env_id)
-        batch = f"{args.mode}-{args.num_envs}x{args.num_steps}-{args.round_size}"
+        batch = f"{args.mode}-{args.num_envs}x{args.num_steps}-{args.target_batch_size}"
         name = f"{game}__{args.exp_name}-{batch}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
         self.dir = Path(args.resume or args.run_dir or Path(args.log_dir, name))
         if args.resume:

@@ -62,7 +62,7 @@ CASES = {
         f"{ALONE} ALE/Breakout-v5",
     ),
     "swarm": Case(
-        16_384,
+        32_768,  # one epoch, with its round
         f"{{python}} -m benchmarks.swarm {RUN} {ONE_THREAD} --swarm-timesteps {{steps}}",
         {"ppo_atari.py, one thread": f"{{python}} ppo_atari.py {RUN} {ONE_THREAD}"},
         f"{ALONE} ALE/Breakout-v5",

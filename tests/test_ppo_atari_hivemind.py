@@ -120,9 +120,9 @@ def test_eight_bits_survive_a_round_trip_with_their_outliers(scale):
 def test_the_preset_and_the_run_s_name(tmp_path):
     args = HIVE.args("--preset", "large-batch", "--log-dir", tmp_path)
     assert "__ppo_atari_hivemind-gradients-8x128-32768__1__" in script.Run(args).dir.name
-    assert (args.mode, args.round_size, args.anneal_lr) == ("gradients", 32768, False)
+    assert (args.mode, args.target_batch_size, args.anneal_lr) == ("gradients", 32768, False)
     assert args.num_envs * args.num_steps / args.num_minibatches == 256
-    assert HIVE.args("--mode", "gradients").round_size == 32768
+    assert HIVE.args("--mode", "gradients").target_batch_size == 32768
 
 
 # ---- Rounds ----
