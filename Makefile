@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-CURVES := ppo_atari trpo_mpi learning_to_run dqn_factory dqn_switches
+CURVES := ppo_atari bdq_bipedal trpo_mpi learning_to_run dqn_factory dqn_switches
 
 .PHONY: setup train test lint bench figures
 
