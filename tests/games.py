@@ -82,6 +82,17 @@ class Fork(Game):
         return (0.0, 1.0, -1.0)[start], start != 0, start == 0
 
 
+class LongFork(Fork):
+    """Fork for stacks of four frames. From state 0, time runs out only once state 1 fills the
+    stack: the last observation is then one that is trained on, and the value is gamma ** 4."""
+
+    def play(self, right):
+        if self.steps == 1 and self.state != 0:
+            return super().play(right)
+        self.state = 1
+        return 0.0, False, self.steps == 4
+
+
 class InfiniteReward(Game):
     def play(self, right):
         return np.inf if self.lifetime > 40 else 1.0, self.steps == 4, False
@@ -159,6 +170,6 @@ def with_spaces(name, observation_space, action_space, best=0, **spec):
 
 gym.register("Catch-v0", Catch)
 with_spaces("Unsuitable", spaces.Box(0, 1, (3,)), spaces.MultiBinary(2))
-for game in (Counter, Dice, Endless, Match, Fork, InfiniteReward, NanObservation, Buggy, Stuck):
+for game in (*Game.__subclasses__(), LongFork, NanObservation):
     for kind in ("Image", "Discrete", "Box"):
         gym.register(f"{game.__name__}{kind}-v0", game, kwargs={"kind": kind})

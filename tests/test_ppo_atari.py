@@ -288,21 +288,15 @@ def test_a_graph_acts_on_new_observations_with_new_random_numbers():
 
 
 def test_a_time_limit_is_bootstrapped_and_a_terminal_state_is_not(tmp_path):
-    args = replace(SMALL, env_id=PPO.game("Fork"), gamma=0.5, total_timesteps=640)
+    args = replace(SMALL, env_id=PPO.game("LongFork"), gamma=0.8, num_envs=8, total_timesteps=2560)
     ppo.train(replace(args, run_dir=str(tmp_path)))
     envs = make_atari_envs(args.env_id, 30)
     obs, _ = envs.reset(seed=0)
     agent = ppo.Agent(envs, args, CPU)
     agent.load_state_dict(checkpoint(tmp_path)["agent"])
     values, states = agent.act(torch.as_tensor(obs))[2], envs.unwrapped.get_attr("state")
-    assert values[[states.index(1), states.index(2)]].tolist() == pytest.approx([1, -1], abs=0.1)
-    # The last observation is a stack, state 0 thrice and then state 1, that is never trained on.
-    last = torch.as_tensor(obs[[states.index(0)]])
-    last[0, -1] = torch.as_tensor(obs[states.index(1), -1])
-    assert values[states.index(0)].item() == pytest.approx(
-        0.5 * agent.act(last)[2].item(), abs=0.02
-    )
-    assert abs(values[states.index(0)]) > 0.05
+    learned = [values[states.index(state)].item() for state in range(3)]
+    assert learned == pytest.approx([0.8**4, 1, -1], abs=0.1)
 
 
 def test_catch_is_solved(tmp_path):
