@@ -1060,6 +1060,11 @@ def set_up_torch(args: Args) -> torch.device:
         for option in (-1, -3):  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD
             ctypes.CDLL(None).mallopt(option, 1 << 30)
     torch.manual_seed(args.seed)
+    if args.capture_video and args.eval_episodes:  # fail now, not at the end
+        advice = "--capture-video cannot draw; with no screen, set MUJOCO_GL to egl or osmesa"
+        with closing(make_envs(args, 1, evaluation=True)) as envs, user_error(advice, Exception):
+            envs.reset(seed=0)
+            envs.render()
     return torch.device(name)
 
 

@@ -112,6 +112,11 @@ class Buggy(Game):
         return 1.0, self.steps == 4, False
 
 
+class Blind(Counter):
+    def render(self):
+        raise gym.error.DependencyNotInstalled("no renderer")
+
+
 class Stuck(Game):
     """Creates the file GAME_STUCK, and hangs in its first step."""
 
@@ -170,6 +175,6 @@ def with_spaces(name, observation_space, action_space, best=0, **spec):
 
 gym.register("Catch-v0", Catch)
 with_spaces("Unsuitable", spaces.Box(0, 1, (3,)), spaces.MultiBinary(2))
-for game in (*Game.__subclasses__(), LongFork, NanObservation):
+for game in (*Game.__subclasses__(), LongFork, NanObservation, Blind):
     for kind in ("Image", "Discrete", "Box"):
         gym.register(f"{game.__name__}{kind}-v0", game, kwargs={"kind": kind})

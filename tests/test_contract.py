@@ -332,8 +332,14 @@ def test_zero_episodes_skip_the_closing_evaluation_alone(script, run):
     assert script.run("--evaluate", run).result["eval_episodes"] == 10
 
 
+def test_a_video_that_cannot_be_drawn_is_refused_before_training(script, tmp_path):
+    process = script.train(tmp_path / "run", "--capture-video", game="Blind")
+    process.assert_refused("--capture-video", "no renderer")
+    assert not (tmp_path / "run").exists()
+
+
 @pytest.mark.parametrize("learner", [BDQ, TRPO], ids=str)
-def test_a_video_that_cannot_be_drawn_is_refused_before_training(learner, tmp_path):
+def test_a_mujoco_video_with_no_screen_is_refused_with_the_cure(learner, tmp_path):
     no_screen = {"MUJOCO_GL": "glfw", "DISPLAY": "", "WAYLAND_DISPLAY": "none"}
     flags = "--env-id", "Hopper-v5", "--capture-video"
     process = learner.train(tmp_path / "run", *flags, env=no_screen)
