@@ -490,18 +490,15 @@ def evaluate(agent: Agent, args: Args, directory: Path) -> list[tuple[float, int
     episodes: list[tuple[float, int]] = []
     for seed in derive_seeds(args.seed, "evaluation", args.eval_episodes):
         filmed = args.capture_video and not episodes
-        with (
-            closing(Team(args, render=filmed)) as team,
-            recording(
-                directory if filmed else None, team.env.metadata.get("render_fps", 30)
-            ) as film,
-        ):
+        with closing(Team(args, render=filmed)) as team:
+            fps = team.env.metadata.get("render_fps", 30)
             obs, ended = team.reset(seed), False
-            while not ended and team.length < args.eval_max_steps:
-                if film:
-                    film.append_data(team.env.render())
-                obs, _, terminated, truncated = team.step(agent.act(obs))
-                ended = terminated or truncated
+            with recording(directory if filmed else None, fps) as film:
+                while not ended and team.length < args.eval_max_steps:
+                    if film:
+                        film.append_data(team.env.render())
+                    obs, _, terminated, truncated = team.step(agent.act(obs))
+                    ended = terminated or truncated
         episodes.append((team.score, team.length))
     return episodes
 

@@ -889,7 +889,7 @@ def as_flag(name: str, value: Any) -> str:
 
 @cache
 def hivemind_parts() -> tuple[Any, Any]:
-    """The table and the averager. hivemind is an extra, so it is imported only to train."""
+    """The table and the averager. hivemind is an extra, so importing this file skips it."""
     advice = 'hivemind is missing: run pip install ".[hivemind]" in the plainrl checkout'
     with user_error(advice, ModuleNotFoundError):
         import hivemind

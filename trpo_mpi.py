@@ -237,8 +237,8 @@ class Task:
         names = ("difficulty", "max_obstacles", "relative_observations")
         settings = {name: getattr(args, name) for name in names}
         if "LearningToRun" not in args.env_id:
-            for name in (name for name in names if settings[name] != getattr(Args, name)):
-                raise UserError(f"--{name.replace('_', '-')} is only for LearningToRun-v0")
+            if changed := [name for name in names if settings[name] != getattr(Args, name)]:
+                raise UserError(f"--{changed[0].replace('_', '-')} is only for LearningToRun-v0")
             settings = {}
         with user_error(f"--env-id {args.env_id}", gym.error.Error, ModuleNotFoundError):
             env = gym.make(args.env_id, **settings)
@@ -529,9 +529,8 @@ def trpo_step(agent: Agent, batch: Batch, max_kl: float, args: Args) -> float:
         return surrogate + bonus, gaussian_kl(old_mean, old_log_std, mean, agent.log_std)
 
     def move_to(vector: Tensor) -> None:
-        for p, values in zip(
-            parameters, vector.split([p.numel() for p in parameters]), strict=True
-        ):
+        pieces = vector.split([p.numel() for p in parameters])
+        for p, values in zip(parameters, pieces, strict=True):
             p.data.copy_(values.view_as(p))
 
     surrogate, kl = surrogate_and_kl()
@@ -676,10 +675,9 @@ def train(args: Args) -> dict[str, Any]:
         rng = np.random.default_rng(rng_seed)
         obs = np.array([task.reset(s) for task, s in zip(tasks, seeds, strict=True)], dtype=float)
         while all_continue(run):
+            left = 1 - run.step / args.total_timesteps
             episodes = collect(tasks, obs, agent, rollout, rng)
-            stats = update(
-                agent, optimizer, rollout, 1 - run.step / args.total_timesteps, rng, args
-            )
+            stats = update(agent, optimizer, rollout, left, rng, args)
             check_agreement(agent)
             run.advance(args.num_steps * args.num_envs * ranks, episodes)
             run.log(stats)
