@@ -571,20 +571,27 @@ def one_vector(networks: Sequence[nn.Module]) -> nn.Parameter:
 def in_numpy(agent: Agent, team: Team) -> Policy:
     """`agent.act` on NumPy views of the live weights: torch's overhead on one observation would be
     a fifth of the run. A network that this cannot mirror, say after an edit, acts through torch."""
-    # The value head is left out: it cannot change which action is best.
-    layers = [m for m in (*agent.trunk, *agent.head) if isinstance(m, nn.Linear)]
-    views = [[p.detach().cpu().numpy().T for p in layer.parameters()] for layer in layers]
 
-    def act(x: Array) -> Array:
-        for weight, bias in views[:-1]:
-            x = x.dot(weight) + bias
-            x = np.maximum(x, 0.01 * x)
-        return (x.dot(views[-1][0]) + views[-1][1]).argmax(-1)  # type: ignore[no-any-return]
+    def mirror(network: Agent) -> Policy:
+        # The value head is left out: it cannot change which action is best.
+        layers = [m for m in (*network.trunk, *network.head) if isinstance(m, nn.Linear)]
+        views = [[p.detach().numpy().T for p in layer.parameters()] for layer in layers]
 
-    trial = np.random.default_rng(0).normal(0, 3, (1000, team.obs_size)).astype(np.float32)
-    with suppress(ValueError):  # shapes that no longer fit
-        if agent.device.type == "cpu" and np.array_equal(act(trial), agent.act(trial)):
-            return act
+        def act(x: Array) -> Array:
+            for weight, bias in views[:-1]:
+                x = x.dot(weight) + bias
+                x = np.maximum(x, 0.01 * x)
+            return (x.dot(views[-1][0]) + views[-1][1]).argmax(-1)  # type: ignore[no-any-return]
+
+        return act
+
+    with suppress(Exception):  # layers that no longer fit, or that are on a GPU
+        trial, rng = copy.deepcopy(agent), np.random.default_rng(0)
+        for p in trial.parameters():  # first weights, such as a head of zeros, can hide an edit
+            p.data.copy_(torch.as_tensor(rng.normal(0, 0.1, p.shape)))
+        obs = rng.normal(0, 3, (1000, team.obs_size)).astype(np.float32)
+        if np.array_equal(mirror(trial)(obs), trial.act(obs)):
+            return mirror(agent)
     return agent.act
 
 

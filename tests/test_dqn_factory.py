@@ -180,7 +180,7 @@ def test_an_update_equals_torch_s_own_clipping_and_adamw():
     assert replay.fresh == 0
 
 
-@pytest.mark.parametrize("edit", [None, "activation", "forward", "layer"])
+@pytest.mark.parametrize("edit", [None, "activation", "forward", "layer", "head", "bias", "zero"])
 def test_acting_in_numpy_follows_the_weights_and_gives_way_to_an_edit(edit):
     team, agent, *_ = networks(replace(SMALL, head_sizes=(8,)))
     if edit == "activation":
@@ -189,6 +189,14 @@ def test_acting_in_numpy_follows_the_weights_and_gives_way_to_an_edit(edit):
         agent.register_forward_pre_hook(lambda _, given: given[0].abs())
     elif edit == "layer":
         agent.trunk[0] = nn.Sequential(agent.trunk[0])
+    elif edit == "head":
+        agent.head = nn.Linear(32, agent.num_actions)
+    elif edit == "bias":
+        agent.head[-1].bias = None
+    elif edit == "zero":  # the first weights hide this edit
+        agent.trunk.append(nn.LayerNorm(32))
+        for p in agent.head.parameters():
+            nn.init.zeros_(p)
     weights, obs = dqn.one_vector([agent]), torch.randn(200, 98).numpy()
     act = dqn.in_numpy(agent, team)
     weights.data.normal_()
