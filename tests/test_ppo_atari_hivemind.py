@@ -152,6 +152,7 @@ def test_two_peers_learn_a_game_and_end_with_the_same_weights(tmp_path, mode, co
 @compressions
 def test_a_round_of_gradients_equals_one_large_batch_step(tmp_path, compressed):
     flags = "--mode", "gradients", "--no-norm-adv", "--swarm-timesteps", 1, "--max-grad-norm", 0.05
+    flags += "--precision", "float32"  # bfloat16 rounds each minibatch's gradient by about 1e-3
     flags += ("--averaging-compression",) * compressed
     peers = pair(tmp_path, *flags, rigs=("record", "record"), second=("--num-steps", 24))
     assert [p.wait().result["steps"] for p in peers] == [16, 48]
