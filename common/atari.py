@@ -33,6 +33,7 @@ def make_atari_envs(
     - `reset(seed=[...])` takes a seed for each copy. Observations are (envs, 4, 84, 84) `uint8`.
     - A finished game restarts within the same step. Where `truncated` is set, its true last
       observation is in `info["final_obs"]`.
+    - An Atari game opens with up to 30 no-ops. Then its first step is FIRE, whatever is chosen.
     - Rewards are clipped to their sign, and `terminated` also marks a lost life.
     - Where `info["_episode"]` is set a whole game ended: `info["episode"]` has its raw score
       under "r" and its number of steps under "l".
@@ -71,8 +72,8 @@ class Emulators(VectorWrapper[Array, Array, Array]):
             max_num_frames_per_episode=MAX_FRAMES,
             repeat_action_probability=sticky,
             autoreset_mode=AutoresetMode.SAME_STEP,
-            noop_max=30,
-            use_fire_reset=True,
+            noop_max=31,  # exclusive
+            use_fire_reset=False,  # it fires before the no-ops, which then cannot vary the serve
             frameskip=4,
             maxpool=True,
             life_loss_info=True,  # not episodic_life, which restarts the game at each lost life
@@ -81,8 +82,8 @@ class Emulators(VectorWrapper[Array, Array, Array]):
         emulators = make(num_envs, stack_num=4, img_height=84, img_width=84, grayscale=True)
         super().__init__(emulators)
         buttons = emulators.ale.get_action_set()
-        can_fire = ale_py.Action.FIRE in buttons
-        self.fire = buttons.index(ale_py.Action.FIRE) if serve and can_fire else None
+        self.fire = buttons.index(ale_py.Action.FIRE) if ale_py.Action.FIRE in buttons else None
+        self.serve = serve
         # The emulators cannot render, but they are deterministic: a twin in full colour that gets
         # the first one's seed and actions shows the same game.
         colour = partial(make, 1, stack_num=1, img_height=210, img_width=160, grayscale=False)
@@ -92,19 +93,20 @@ class Emulators(VectorWrapper[Array, Array, Array]):
         seeds: Any = np.array(seed) if isinstance(seed, Sequence) else seed
         obs, info = self.env.reset(seed=seeds, options=options)
         self.game_start = info["frame_number"] - info["episode_frame_number"]
-        self.lost_life = np.zeros(self.num_envs, dtype=bool)
+        self.must_fire = np.ones(self.num_envs, dtype=bool)
         if self.twin:
             self.screen: Array = self.twin.reset(seed=int(np.ravel(seeds)[0]))[0]
         return obs, info
 
     def step(self, actions: Array) -> Step:
         if self.fire is not None:
-            actions = np.where(self.lost_life, self.fire, actions)
+            actions = np.where(self.must_fire, self.fire, actions)
         obs, rewards, terminated, truncated, info = self.env.step(actions)
         # `lives` already describes the next game, but the frame on which the game began tells.
         game_start = info["frame_number"] - info["episode_frame_number"]
         info["game_over"] = game_start != self.game_start
-        self.game_start, self.lost_life = game_start, terminated & ~info["game_over"]
+        self.game_start = game_start
+        self.must_fire = info["game_over"] | (terminated & self.serve)
         if self.twin:
             self.screen = self.twin.step(actions[:1])[0]
         return obs, rewards, terminated, truncated, info

@@ -42,7 +42,50 @@ def test_observations_are_stacks_of_four_frames_four_apart():
 def test_a_game_starts_after_up_to_30_no_ops():
     envs = make_atari_envs("Breakout", 1)
     starts = {envs.reset(seed=[seed])[1]["episode_frame_number"][0] for seed in range(12)}
-    assert len(starts) > 5 and max(starts) <= 31
+    assert len(starts) > 5 and max(starts) <= 30
+
+
+def openings(games, **options):
+    """The screen ten idle steps into each of some games of Breakout, and whether it moves."""
+    envs = make_atari_envs("Breakout", games, **options)
+    obs = play(envs, [NOOP] * 10, seeds=range(games))[-1][0]
+    return [(stack[-1].tobytes(), (stack[-1] != stack[-2]).any()) for stack in obs]
+
+
+def test_the_no_ops_come_before_fire_so_that_all_four_serves_occur():
+    assert len({screen for screen, _ in openings(20)}) == 4
+
+
+def test_sticky_actions_do_not_swallow_the_first_serve():
+    assert all(moves for _, moves in openings(20, sticky_actions=0.25))
+
+
+def test_later_games_open_as_the_first_does():
+    envs, screens = make_atari_envs("Breakout", 1, serve=True), []
+    steps = play(envs, [NOOP] * 2500)
+    for t, (*_, info) in enumerate(steps[:-10]):
+        if info["_episode"][0]:
+            screens.append(steps[t + 10][0][0, -1].tobytes())
+    assert len(screens) > 12 and len(set(screens)) == 4
+
+
+@pytest.mark.parametrize("game", ["Breakout", "Pong", "SpaceInvaders"])
+def test_frames_and_rewards_are_those_of_gymnasiums_preprocessing(game):
+    envs = make_atari_envs(game, 1)
+    no_ops = envs.reset(seed=[3])[1]["episode_frame_number"][0]
+    emulator = gym.make(f"ALE/{game}-v5", frameskip=1, repeat_action_probability=0.0)
+    peer = gym.wrappers.AtariPreprocessing(emulator, noop_max=0)
+    peer.reset(seed=3)
+    for _ in range(no_ops):
+        emulator.step(NOOP)
+    for t, action in enumerate(np.random.default_rng(0).integers(4, size=400)):
+        obs, rewards, _, _, info = envs.step(np.array([action]))
+        frame, reward, game_over, _, _ = peer.step(action if t else FIRE)
+        assert (rewards[0], info["_episode"][0]) == (np.sign(reward), game_over)
+        if game_over:
+            break
+        assert (obs[0, -1] == frame).all()
+    assert t > 200
 
 
 def test_a_lost_life_ends_the_return_but_not_the_game():
@@ -59,8 +102,11 @@ def test_the_learner_gets_signs_and_the_log_gets_the_score():
     actions = np.random.default_rng(0).integers(6, size=1500)
     steps = play(make_atari_envs("SpaceInvaders", 1), actions)
     end = next(t for t, (*_, info) in enumerate(steps) if info["_episode"][0])
-    plain = AtariVectorEnv("space_invaders", 1, reward_clipping=False)
+    plain = AtariVectorEnv(
+        "space_invaders", 1, reward_clipping=False, noop_max=31, use_fire_reset=False
+    )
     plain.reset(seed=1)
+    actions[0] = FIRE
     raw = np.array([plain.step(np.array([action]))[1][0] for action in actions[: end + 1]])
     assert raw.max() > 1
     assert [step[1][0] for step in steps[: end + 1]] == np.sign(raw).tolist()
