@@ -11,6 +11,7 @@ from gymnasium import spaces
 from common import atari
 from common.atari import find_rom, make_atari_envs
 from tests.games import with_spaces
+from tests.odd_games import quiz
 
 NOOP, FIRE = 0, 1
 
@@ -159,18 +160,107 @@ def test_any_image_game_gets_the_same_output(shape):
     assert (obs.shape, obs.dtype) == ((2, 4, 84, 84), np.uint8) and np.isin(obs, (49, 50)).all()
     assert rewards.tolist() == [-1, -1] and info["episode"]["r"].tolist() == [-6, -6]
     assert terminated.all() and info["_episode"].all()
-    assert envs.render()[0].shape == shape
+    assert envs.render()[0].shape[:2] == shape[:2]
 
 
 @pytest.mark.parametrize(
     ("screen", "buttons"),
     [
-        (spaces.Box(0, 1, (8, 8)), spaces.Discrete(2)),
-        (spaces.Box(0, 255, (3, 8, 8), np.uint8), spaces.Discrete(2)),
+        (spaces.Box(0, np.inf, (8, 8)), spaces.Discrete(2)),
+        (spaces.Box(0, 255, (8,), np.uint8), spaces.Discrete(2)),
         (spaces.Dict(a=spaces.Discrete(2)), spaces.Discrete(2)),
         (spaces.Box(0, 255, (8, 8), np.uint8), spaces.Box(0, 1)),
     ],
 )
 def test_other_spaces_are_refused(screen, buttons):
-    with pytest.raises(gym.error.Error, match="needs uint8 images"):
+    with pytest.raises(gym.error.Error, match=r"needs (images|finite bounds)"):
         make_atari_envs(with_spaces("Own", screen, buttons), 1)
+
+
+def first_frames(space, screen, **options):
+    envs = make_atari_envs(quiz(space, spaces.Discrete(2), [screen], None), 1, **options)
+    return envs.reset(seed=[0])[0][0]
+
+
+def test_a_picture_is_the_same_in_any_layout_and_type_and_equals_gymnasium_s():
+    picture = np.random.default_rng(0).integers(256, size=(40, 50, 3), dtype=np.uint8)
+    space = spaces.Box(0, 255, picture.shape, np.uint8)
+    expected = first_frames(space, picture, keep_grids=True)
+    peer = gym.wrappers.ResizeObservation(gym.make("Quiz-v0"), (84, 84))
+    assert (expected == gym.wrappers.GrayscaleObservation(peer).reset()[0]).all()
+    for low, high, screen in (
+        (0, 255, picture.transpose(2, 0, 1)),
+        (0, 1, np.float32(picture / 255)),
+        (-1, 1, picture.transpose(2, 0, 1) / 127.5 - 1),
+    ):
+        space = spaces.Box(low, high, screen.shape, screen.dtype.type)
+        assert np.array_equal(first_frames(space, screen), expected)
+
+
+@pytest.mark.parametrize("shape", [(7, 7, 3), (10, 10, 6), (5, 9, 9), (6, 8)])
+@pytest.mark.parametrize("dtype", [np.uint8, np.int64])
+def test_a_grid_keeps_its_planes_and_values(shape, dtype):
+    grid = np.random.default_rng(0).integers(11, size=shape).astype(dtype)
+    frames = first_frames(spaces.Box(0, 10, shape, dtype), grid, keep_grids=True)
+    planes = grid if shape == (5, 9, 9) else np.atleast_3d(grid).transpose(2, 0, 1)
+    assert np.array_equal(frames, np.concatenate([planes] * 4))
+
+
+def test_an_image_that_bytes_cannot_hold_is_not_wrapped_round():
+    with pytest.raises(ValueError, match="over 256 codes"):
+        first_frames(spaces.Box(0, 999, (4, 4), int), np.full((4, 4), 300), keep_grids=True)
+    with pytest.raises(FloatingPointError):
+        first_frames(spaces.Box(0, 1, (4, 4)), np.full((4, 4), np.nan))
+
+
+# ---- Keywords and wrappers on Atari ----
+
+
+@pytest.mark.parametrize("slow", [{}, {"mode": 0}], ids=["C++", "Python"])
+def test_keywords_reach_the_emulator_from_the_call_and_from_a_user_s_id(slow):
+    options = {"full_action_space": True, "frameskip": 2} | slow
+    gym.registry.pop("Mine-v0", None)
+    entry, settings = "ale_py.env:AtariEnv", {"game": "breakout"} | options
+    gym.register("Mine-v0", entry, kwargs=settings, max_episode_steps=40)
+    for envs in (
+        make_atari_envs("tests.games:Mine-v0", 1),
+        make_atari_envs("Breakout", 1, env_kwargs=options | {"max_num_frames_per_episode": 80}),
+    ):
+        assert envs.single_action_space == spaces.Discrete(18)
+        assert 25 <= 1 + [step[3][0] for step in play(envs, [NOOP] * 40)].index(True) <= 40
+    assert make_atari_envs("Mine-v0", 1, legacy=True).single_action_space == spaces.Discrete(4)
+
+
+def test_a_difficulty_changes_the_game_and_a_wrapper_changes_its_frames():
+    def paddle(**options):
+        return play(make_atari_envs("Breakout", 1, **options), [NOOP] * 2)[-1][0][0, -1, 76, 8:76]
+
+    plain = paddle()
+    assert 0 < (paddle(env_kwargs={"difficulty": 1}) > 0).sum() < (plain > 0).sum()
+    assert np.array_equal(paddle(env_wrappers=["tests.odd_games:Negative"]), 255 - plain)
+
+
+@pytest.mark.parametrize("serve", [False, True])
+def test_the_python_emulators_play_as_the_fast_ones(serve):
+    slow = make_atari_envs("Breakout", 1, serve=serve, env_kwargs={"mode": 0})
+    fast, actions = make_atari_envs("Breakout", 1, serve=serve), ([NOOP] * 39 + [FIRE]) * 7
+    ours = play(slow, actions)
+    for seed in range(30):  # until it has the same serve
+        theirs = play(fast, actions[:10], [seed])
+        if np.array_equal(theirs[-1][0], ours[9][0]):
+            break
+    theirs = play(fast, actions, [seed])
+    end = next(t for t, step in enumerate(theirs) if step[4]["_episode"][0])
+    assert ours[end][4]["_episode"][0] and sum(step[2][0] for step in ours[: end + 1]) == 5
+    for a, b in zip(ours[8:end], theirs[8:end], strict=True):
+        assert (a[1], a[2], a[3]) == (b[1], b[2], b[3])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"obs_type": "ram"}, {"continuous": True}, {"mode": 999}, {"frameskip": [2, 5]}, {"mod": 1}],
+    ids=str,
+)
+def test_a_keyword_that_the_emulator_cannot_honour_is_refused(options):
+    with pytest.raises(gym.error.Error, match=next(iter(options))):
+        make_atari_envs("Breakout", 1, env_kwargs=options)
