@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SCRIPTS := ppo_atari.py ppo_atari_hivemind.py bdq_bipedal.py trpo_mpi.py dqn_factory.py
 CURVES := ppo_atari bdq_bipedal trpo_mpi learning_to_run dqn_factory dqn_switches
 
-.PHONY: setup train test lint bench figures
+.PHONY: setup train test lint bench figures footer
 
 setup: .venv/.basic
 
@@ -20,6 +21,14 @@ lint: .venv/.extras
 bench: .venv/.extras .venv-tianshou/.ready
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 
+# Copies the bookkeeping of ppo_atari.py, from its heading down to main(), to the other scripts.
+footer:
+	@for script in $(filter-out ppo_atari.py,$(SCRIPTS)); do \
+		{ sed '/^# ---- Run directory/,$$d' $$script; \
+		  sed -n '/^# ---- Run directory/,/^def main/p' ppo_atari.py | sed '$$d'; \
+		  sed -n '/^def main/,$$p' $$script; } > $$script.tmp && mv $$script.tmp $$script || exit 1; \
+	done
+
 figures: .venv/.extras
 	@for name in $(CURVES); do \
 		$(BIN)/python benchmarks/plot.py benchmarks/results/$$name.json \
@@ -34,7 +43,7 @@ figures: .venv/.extras
 	touch $@
 
 .venv/.extras: .venv/.basic pyproject.toml
-	$(BIN)/python -m pip install -r requirements.txt -e ".[hivemind,run,bench,dev]"
+	$(BIN)/python -m pip install -r requirements.txt -e ".[hivemind,run,track,bench,dev]"
 	touch $@
 
 # Tianshou has many dependencies of its own, so it is kept apart, on the same torch and Box2D.

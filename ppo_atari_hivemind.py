@@ -16,100 +16,134 @@ There is no authentication: whoever can reach a peer's port can join and change 
 
 import argparse
 import asyncio
+import copy
 import ctypes
+import errno
+import importlib
+import io
 import json
 import logging
 import math
 import multiprocessing.context
 import os
 import platform
+import random
 import re
+import reprlib
 import shlex
+import shutil
 import signal
+import socket
+import subprocess
 import sys
+import tempfile
 import threading
 import time
 import warnings
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
-from dataclasses import asdict, dataclass
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    closing,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
+from dataclasses import KW_ONLY, asdict, dataclass, field, fields, replace
 from datetime import datetime
-from functools import cache, partial
-from importlib.metadata import version
+from functools import cache, cached_property, partial
+from hashlib import sha256
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from statistics import fmean
 from types import SimpleNamespace
-from typing import IO, Any, Literal, NamedTuple, Self, get_type_hints
+from typing import IO, Annotated, Any, Literal, NamedTuple, Self, get_args, get_type_hints
 
+# Read when torch loads. Idle threads that spin for longer starve a second run on the same cores.
+os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+
+import filelock
 import gymnasium as gym
 import imageio.v2 as imageio
+import joblib
 import numpy as np
+import pydantic
 import torch
-import typeguard
 import tyro
+from annotated_types import Ge, Gt, Le, Lt, MinLen
+from gymnasium import spaces
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils._pytree import tree_map_only
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-from common.atari import OBS_SHAPE, find_rom, make_atari_envs
+from common.atari import MAX_GRID, OBS_SHAPE, find_rom, make_atari_envs
 from common.layers import layer_init
 
 Array = NDArray[Any]
 Envs = gym.vector.VectorEnv[Array, Array, Array]
 Episode = tuple[int, float, int]  # the step on which it ended, its return, its length
-Stage = Callable[[Tensor], Any]  # a tensor in, tensors out: a CUDA graph can capture it
+
+# The ranges of settings, with the words that a refusal uses.
+Count = Annotated[int, Ge(1), Lt(2**63), "a whole number, at least 1"]
+Whole = Annotated[int, Ge(0), Lt(2**63), "a whole number from 0 to 2**63 - 1"]
+Size = Annotated[int, Ge(1), Le(100_000), "a whole number, at least 1 and at most 100,000"]
+Positive = Annotated[float, Gt(0), "above 0"]
+NonNegative = Annotated[float, Ge(0), "at least 0"]
+Fraction = Annotated[float, Ge(0), Le(1), "from 0 to 1"]
+Addresses = Annotated[tuple[str, ...], MinLen(1), "one or more addresses"]
 
 
 @dataclass(frozen=True)
 class Args:
     env_id: str = "ALE/Breakout-v5"
     """an Atari game, or any Gymnasium id with image observations and discrete actions"""
-    sticky_actions: float = 0.0
+    sticky_actions: Annotated[float, Ge(0), Lt(1), "from 0 to under 1"] = 0.0
     """chance that the game repeats the previous action; off even for v5 ids, which have 0.25"""
-    total_timesteps: int = 10_000_000
+    total_timesteps: Count = 10_000_000
     """the most environment steps that this peer contributes, rounded up to whole rollouts"""
-    num_envs: int = 8
+    num_envs: Size = 8
     """games played side by side"""
-    num_steps: int = 128
+    num_steps: Count = 128
     """steps of each game in a rollout"""
-    update_epochs: int = 4
+    update_epochs: Count = 4
     """passes over each rollout; gradients mode makes one, as a second would find the same"""
-    num_minibatches: int = 4
+    num_minibatches: Count = 4
     """gradient steps in each pass"""
-    learning_rate: float = 2.5e-4
+    learning_rate: Positive = 2.5e-4
     """Adam's step size"""
     anneal_lr: bool = True
     """lower the learning rate linearly, to zero at the swarm's last step"""
-    adam_eps: float = 1e-5
+    adam_eps: Positive = 1e-5
     """Adam's epsilon"""
-    gamma: float = 0.99
+    gamma: Fraction = 0.99
     """discount factor"""
-    gae_lambda: float = 0.95
+    gae_lambda: Fraction = 0.95
     """GAE's lambda: 0 gives one-step errors, 1 gives whole returns"""
     norm_adv: bool = True
     """standardise the advantages in each minibatch"""
-    clip_coef: float = 0.1
+    clip_coef: Positive = 0.1
     """clip range of the probability ratio, and of the value's change"""
     clip_vloss: bool = True
     """clip the value loss round the old value"""
-    ent_coef: float = 0.01
+    ent_coef: NonNegative = 0.01
     """weight of the entropy bonus"""
-    vf_coef: float = 0.5
+    vf_coef: NonNegative = 0.5
     """weight of the value loss"""
-    max_grad_norm: float | None = 0.5
+    max_grad_norm: Positive | None = 0.5
     """limit on the norm of the whole gradient"""
-    target_kl: float | None = None
+    target_kl: Positive | None = None
     """end an update after an epoch whose approximate KL is above this"""
     shared_trunk: bool = True
     """actor and critic share one convolutional trunk"""
-    trunk_gain: float = math.sqrt(2)
+    trunk_gain: Positive = 2**0.5
     """scale of the trunk's initial weights"""
-    policy_gain: float = 0.01
+    policy_gain: NonNegative = 0.01
     """scale of the policy head's initial weights; small, so that play starts uniform"""
-    value_gain: float = 1.0
+    value_gain: NonNegative = 1.0
     """scale of the value head's initial weights"""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """arithmetic of the trunk; auto is bfloat16 on a CPU that has it, otherwise float32"""
@@ -118,33 +152,33 @@ class Args:
 
     mode: Literal["local", "gradients"] = "local"
     """each peer makes PPO updates and rounds average the weights; or each round is one Adam step"""
-    swarm_timesteps: int = 10_000_000
+    swarm_timesteps: Count = 10_000_000
     """environment steps of the whole run, over all peers"""
-    target_batch_size: int = 32768
+    target_batch_size: Count = 32768
     """the swarm's environment steps between rounds"""
     averaging_compression: bool = False
     """send large gradients in 8 bits, and what else can bear it in float16"""
-    matchmaking_time: float = 4.0
+    matchmaking_time: Positive = 4.0
     """seconds that a round waits for a peer that has gone quiet"""
-    averaging_timeout: float = 15.0
+    averaging_timeout: Positive = 15.0
     """seconds after which finding a group, or averaging with it, has failed"""
-    run_id: str = "ppo"
+    run_id: Annotated[str, pydantic.Field(pattern=r"^[\w-]*$"), "letters, digits, - and _"] = "ppo"
     """name of the collaboration"""
     initial_peers: tuple[str, ...] = ()
     """addresses of peers to join; with none, this peer starts a swarm"""
-    host_maddrs: tuple[str, ...] = ("/ip4/127.0.0.1/tcp/0",)
+    host_maddrs: Addresses = ("/ip4/127.0.0.1/tcp/0",)
     """where to listen. Whoever can reach it can join and change the model: use a private network"""
     announce_maddrs: tuple[str, ...] = ()
     """addresses at which others reach this peer, if not those that it listens on"""
     client_mode: bool = False
     """behind a firewall: only connect to others, and never be connected to"""
 
-    seed: int = 1
+    seed: Whole = 1
     """seed of the weights, the sampling and the environments"""
     device: str = "auto"
     """auto, cpu, cuda or cuda:N"""
-    num_threads: int | None = None
-    """CPU threads to compute with; None is one a core"""
+    num_threads: Annotated[int, Ge(1), Le(1024), "at least 1 and at most 1,024"] | None = None
+    """CPU threads to compute with; None is one for each core that this process may use"""
     exp_name: str = Path(__file__).stem
     """name of the experiment, used in the run directory's name"""
     log_dir: str = "runs"
@@ -153,36 +187,47 @@ class Args:
     """this run's directory, in place of a new name under --log-dir"""
     resume: str | None = None
     """go on with the run in this directory"""
-    eval_episodes: int = 10
+    eval_episodes: Annotated[int, Ge(0), Le(10**6), "a whole number from 0 to a million"] = 10
     """episodes played after training, or by --evaluate; 0 skips them"""
-    eval_max_steps: int = 27_000
+    eval_max_steps: Count = 27_000
     """an evaluation episode is cut off after this many steps"""
     capture_video: bool = False
     """save an evaluation episode under videos/ in the run directory"""
-    max_minutes: float | None = None
+    max_minutes: Positive | None = None
     """stop cleanly after training for this long"""
-    checkpoint_minutes: float = 10.0
+    checkpoint_minutes: NonNegative = 10.0
     """time between checkpoints"""
 
+    _: KW_ONLY
+    auto_resume: bool = False
+    """with --run-dir: start the run, go on with it, or print its result, whichever is due"""
+    track: bool = False
+    """log to Weights & Biases too"""
+    wandb_project_name: str = "plainrl"
+    """the W&B project"""
+    wandb_entity: str | None = None
+    """the W&B team"""
+    env_kwargs: dict[str, pydantic.JsonValue] = field(default_factory=dict, hash=False)
+    """keywords for gym.make, as a JSON object"""
+    env_wrappers: tuple[str, ...] = ()
+    """wrappers for each environment, as module:Name, innermost first"""
+    legacy_env: bool = False
+    """prepare the environment as runs of format 1 did; it is set for those"""
+
+    network: Literal["nature", "small"] = "nature"
+    """the trunk of Mnih et al. 2015, or that of 2013, which takes a third of the arithmetic"""
+    normalize_obs: bool = False
+    """standardise each pixel by its running mean and variance"""
+    clip_rewards: tyro.conf.DisallowNone[bool | None] = None
+    """the learner sees the signs of rewards; by default only on Atari, and others are scaled"""
+
     def __post_init__(self) -> None:
-        counts = "total_timesteps num_envs num_steps update_epochs num_minibatches"
-        require(self, f"{counts} num_threads eval_max_steps", "at least 1", lambda x: x >= 1)
-        sizes = "learning_rate adam_eps clip_coef max_grad_norm target_kl max_minutes"
-        require(self, f"{sizes} trunk_gain", "above 0", lambda x: x > 0)
-        weights = "ent_coef vf_coef policy_gain value_gain eval_episodes checkpoint_minutes"
-        require(self, weights, "at least 0", lambda x: x >= 0)
-        require(self, "gamma gae_lambda", "from 0 to 1", lambda x: 0 <= x <= 1)
-        require(self, "sticky_actions", "from 0 to under 1", lambda x: 0 <= x < 1)
-        require(self, "seed", "from 0 to 2**63 - 1", lambda x: 0 <= x < 2**63)
+        check_settings(self)
         batch = self.num_envs * self.num_steps
         rule = f"a divisor of --num-envs x --num-steps ({batch}) that leaves 2 or more steps each"
         require(self, "num_minibatches", rule, lambda x: batch % x == 0 and batch // x >= 2)
-        require(self, "swarm_timesteps target_batch_size", "at least 1", lambda x: x >= 1)
-        require(self, "matchmaking_time", "above 0", lambda x: x > 0)
         rule = "above --matchmaking-time"
         require(self, "averaging_timeout", rule, lambda x: x > self.matchmaking_time)
-        require(self, "run_id", "letters, digits, - and _", lambda x: not re.search(r"[^\w-]", x))
-        require(self, "host_maddrs", "one or more addresses", bool)
 
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -206,6 +251,19 @@ PRESETS: dict[str, dict[str, Any]] = {
     "fast": dict(
         num_envs=64, num_steps=32, num_minibatches=8, learning_rate=6e-4, swarm_timesteps=5_000_000
     ),
+    "quick": dict(
+        network="small",
+        normalize_obs=True,
+        num_envs=16,
+        num_steps=64,
+        update_epochs=3,
+        learning_rate=1e-3,
+        clip_coef=0.2,
+        clip_vloss=False,
+        vf_coef=1.0,
+        swarm_timesteps=499_712,  # whole rollouts
+        target_batch_size=2048,
+    ),
 }
 
 
@@ -220,29 +278,26 @@ def make_envs(args: Args, num_envs: int, evaluation: bool = False) -> Envs:
             sticky_actions=args.sticky_actions,
             serve=evaluation,
             video=evaluation and args.capture_video,
-            num_threads=args.num_threads,
+            num_threads=args.num_threads or joblib.cpu_count(),
+            env_kwargs=args.env_kwargs,
+            env_wrappers=args.env_wrappers,
+            clip_rewards=clips_rewards(args),
+            keep_grids=not args.legacy_env,
+            legacy=args.legacy_env,
         )
 
 
-def derive_seeds(seed: int, purpose: str, count: int) -> list[int]:
-    """Seeds for one purpose. With `seed + i`, runs 1 and 2 would share all but one of theirs."""
-    sequence = np.random.SeedSequence(seed, spawn_key=tuple(purpose.encode()))
-    return [int(word) >> 1 for word in sequence.generate_state(count)]  # fits a signed 32-bit int
-
-
-def finished_episodes(info: dict[str, Any], step: int) -> list[Episode]:
-    """The episodes that a vector step ended. Each gets a step of its own, counted from `step`,
-    because TensorBoard shows only one point a step."""
-    ended = np.flatnonzero(info.get("_episode", ())).tolist()
-    return [(step + i + 1, float(info["episode"]["r"][i]), info["episode"]["l"][i]) for i in ended]
+def clips_rewards(args: Args) -> bool:
+    by_default = args.legacy_env or find_rom(args.env_id) is not None
+    return by_default if args.clip_rewards is None else args.clip_rewards
 
 
 # ---- Network ----
 
 
-def nature_cnn(gain: float) -> nn.Sequential:
+def nature_cnn(gain: float, planes: int = 4) -> nn.Sequential:
     return nn.Sequential(
-        layer_init(nn.Conv2d(4, 32, kernel_size=8, stride=4), gain),
+        layer_init(nn.Conv2d(planes, 32, kernel_size=8, stride=4), gain),
         nn.ReLU(inplace=True),
         layer_init(nn.Conv2d(32, 64, kernel_size=4, stride=2), gain),
         nn.ReLU(inplace=True),
@@ -254,24 +309,80 @@ def nature_cnn(gain: float) -> nn.Sequential:
     )
 
 
+def make_trunk(shape: tuple[int, ...], args: Args) -> nn.Sequential:
+    planes, height, width = shape
+    if max(height, width) <= MAX_GRID:  # a grid of codes: look at each cell with its neighbours
+        first = nn.Conv2d(planes, 16, kernel_size=3, padding=1)
+        second = nn.Conv2d(16, 32, kernel_size=3, stride=2, padding=1)
+        cells = math.ceil(height / 2) * math.ceil(width / 2)
+    elif args.network == "small":
+        first = nn.Conv2d(planes, 16, kernel_size=8, stride=4)
+        second = nn.Conv2d(16, 32, kernel_size=4, stride=2)
+        cells = 9 * 9
+    else:
+        return nature_cnn(args.trunk_gain, planes)
+    return nn.Sequential(
+        layer_init(first, args.trunk_gain),
+        nn.ReLU(inplace=True),
+        layer_init(second, args.trunk_gain),
+        nn.ReLU(inplace=True),
+        nn.Flatten(),
+        layer_init(nn.Linear(32 * cells, 256), args.trunk_gain),
+        nn.ReLU(inplace=True),
+    )
+
+
+class RunningMoments(nn.Module):
+    """The mean and variance of all batches so far, each with the same weight."""
+
+    def __init__(self, shape: tuple[int, ...], first_std: float) -> None:
+        super().__init__()
+        self.batches = nn.Buffer(torch.zeros(()))
+        self.mean = nn.Buffer(torch.zeros(shape))
+        self.var = nn.Buffer(torch.full(shape, first_std**2))
+
+    def update(self, batch: Tensor) -> None:
+        var, mean = torch.var_mean(batch.float(), dim=0, correction=0)
+        self.batches.add_(1)
+        weight, shift = 1 / self.batches, mean - self.mean
+        self.mean.add_(weight * shift)
+        self.var.lerp_(var + (1 - weight) * shift**2, weight)
+
+
 class Agent(nn.Module):
     def __init__(self, envs: Envs, args: Args, device: torch.device) -> None:
         super().__init__()
-        self.num_actions = gym.spaces.flatdim(envs.single_action_space)
-        self.trunk = nature_cnn(args.trunk_gain)
-        self.critic_trunk = None if args.shared_trunk else nature_cnn(args.trunk_gain)
-        self.actor = layer_init(nn.Linear(512, self.num_actions), args.policy_gain)
-        self.critic = layer_init(nn.Linear(512, 1), args.value_gain)
+        shape = envs.single_observation_space.shape or OBS_SHAPE
+        self.num_actions = spaces.flatdim(envs.single_action_space)
+        self.trunk = make_trunk(shape, args)
+        self.critic_trunk = None if args.shared_trunk else make_trunk(shape, args)
+        width = self.trunk(torch.zeros(2, *shape)).shape[1]
+        self.actor = layer_init(nn.Linear(width, self.num_actions), args.policy_gain)
+        self.critic = layer_init(nn.Linear(width, 1), args.value_gain)
+
+        self.obs_moments = RunningMoments((1, *shape), 255.0) if args.normalize_obs else None
+        self.return_moments = None if clips_rewards(args) else RunningMoments((), 1.0)
+        self.sees_codes = max(shape[1:]) <= MAX_GRID
         self.mixed = use_bfloat16(args.precision, device)  # mixed precision
         # Convolutions are fastest with the channels last in memory. The shapes stay as they are.
         self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
+    def inputs(self, obs: Tensor) -> Tensor:
+        """From values of 0 to 255 to what the trunk reads. The work is in place, on a copy."""
+        if self.obs_moments is not None:
+            # The still background becomes zero. The floor keeps a flicker from looking like a ball.
+            std = (self.obs_moments.var + (0.01 if self.sees_codes else 25)).sqrt()
+            centred = obs.to(torch.float32, copy=True).sub_(self.obs_moments.mean)
+            return centred.div_(std).clamp_(-5, 5)
+        pixels = obs.to(torch.bfloat16 if self.mixed else torch.float32, copy=True)
+        return pixels.log1p_() if self.sees_codes else pixels.div_(255)  # codes 1 and 2 must differ
+
     def forward(self, obs: Tensor) -> tuple[Tensor, Tensor]:
-        """From (batch, 4, 84, 84) `uint8`: log π (batch, actions) and values (batch,)."""
+        """From (batch, 4, 84, 84): log π (batch, actions) and values (batch,)."""
         with torch.autocast(obs.device.type, torch.bfloat16, self.mixed, cache_enabled=False):
-            pixels = obs.to(torch.bfloat16 if self.mixed else torch.float32).div_(255)
-            hidden = self.trunk(pixels)
-            critic_hidden = self.critic_trunk(pixels) if self.critic_trunk else hidden
+            inputs = self.inputs(obs)
+            hidden = self.trunk(inputs)
+            critic_hidden = hidden if self.critic_trunk is None else self.critic_trunk(inputs)
         # The heads stay in float32: bfloat16's three digits would blur a ratio clipped at 1 ± 0.1.
         logits, values = self.actor(hidden.float()), self.critic(critic_hidden.float())
         return logits.log_softmax(-1), values.squeeze(-1)
@@ -284,6 +395,11 @@ class Agent(nn.Module):
         actions = (log_pi - torch.empty_like(log_pi).exponential_().log()).argmax(-1)
         return actions, log_pi, values
 
+    @torch.no_grad()
+    def values(self, obs: Array) -> Array:
+        values: Tensor = self(torch.as_tensor(obs, device=next(self.parameters()).device))[1]
+        return values.cpu().numpy()
+
 
 # ---- Buffer ----
 
@@ -291,25 +407,34 @@ class Agent(nn.Module):
 class Rollout:
     """One rollout. Shapes start with (steps, envs); what the network reads is on its device."""
 
-    def __init__(self, steps: int, envs: int, num_actions: int, device: torch.device) -> None:
+    def __init__(
+        self, steps: int, envs: int, num_actions: int, device: torch.device, space: Any = None
+    ) -> None:
+        example = torch.as_tensor(space.low if space else np.zeros(OBS_SHAPE, np.uint8))
         zeros = partial(torch.zeros, device=device)
         with user_error("no room for the rollout; lower --num-steps or --num-envs", RuntimeError):
-            # Bytes, with the channels last: reordered once here, not again in every epoch.
-            self.pixels = zeros(steps, envs, *OBS_SHAPE[1:], OBS_SHAPE[0], dtype=torch.uint8)
+            # With the channels last: reordered once here, not again in every epoch.
+            self.pixels = zeros(steps, envs, *example.movedim(0, -1).shape, dtype=example.dtype)
         self.obs = self.pixels.movedim(-1, -3)
         self.actions = zeros(steps, envs, dtype=torch.long)
         self.log_pi = zeros(steps, envs, num_actions)
         self.values = zeros(steps, envs)
         self.advantages = zeros(steps, envs)
+        self.returns: Tensor | None = None  # the critic's targets, once they are estimated
         self.rewards = np.zeros((steps, envs), dtype=np.float32)
         self.next_values = np.zeros((steps, envs), dtype=np.float32)
         self.ended = np.zeros((steps, envs), dtype=bool)
 
     def minibatch(self, indices: Tensor) -> tuple[Tensor, ...]:
         """Observations, actions, log π, values and advantages of the chosen steps."""
-        fields = self.pixels, self.actions, self.log_pi, self.values, self.advantages
-        pixels, *others = (field.flatten(0, 1).index_select(0, indices) for field in fields)
-        return pixels.movedim(-1, -3), *others
+        obs = pick(self.obs.movedim(-3, -1), indices).movedim(-1, -3)
+        others = self.actions, self.log_pi, self.values, self.advantages
+        return obs, *(pick(tensor, indices) for tensor in others)
+
+
+def pick(tensor: Tensor, indices: Tensor) -> Tensor:
+    """Rows of a (steps, envs, ...) tensor, counted through steps and environments."""
+    return tensor.flatten(0, 1).index_select(0, indices)
 
 
 # ---- The mathematics ----
@@ -353,12 +478,14 @@ def ppo_loss(
     old_values: Tensor,
     advantages: Tensor,
     args: Args,
+    returns: Tensor | None = None,
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """The loss of a minibatch (Schulman et al. 2017, eq. 9), and figures to log.
+    """The loss of a minibatch (Schulman et al. 2017, eq. 9), and metrics to log.
 
     The two log π are (batch, actions), and the rest (batch,).
     """
-    returns = old_values + advantages
+    if returns is None:
+        returns = old_values + advantages
     if args.norm_adv:
         advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
     log_ratio = (log_pi - old_log_pi).gather(1, actions[:, None]).squeeze(1)
@@ -392,67 +519,98 @@ def explained_variance(values: Tensor, returns: Tensor) -> float:
 # ---- Collect, update, evaluate ----
 
 
-def collect(
-    envs: Envs, obs: Array, agent: Agent, act: Stage, rollout: Rollout, args: Args
+def collect_rollout(
+    envs: Envs, obs: Array, agent: Agent, rollout: Rollout, args: Args
 ) -> tuple[Array, list[Episode]]:
     """Play on from `obs` to fill the rollout. Returns the next `obs` and the finished games."""
-
-    def value_of(obs: Array) -> Array:
-        with torch.no_grad():
-            values: Tensor = agent(torch.as_tensor(obs, device=rollout.obs.device))[1]
-        return values.cpu().numpy()
-
-    episodes = []
+    act, episodes = graphed(agent.act, args, rollout.obs.device), []
     rollout.next_values.fill(0)
     for t in range(args.num_steps):
         rollout.obs[t] = torch.as_tensor(obs, device=rollout.obs.device)
         rollout.actions[t], rollout.log_pi[t], rollout.values[t] = act(rollout.obs[t])
         obs, rewards, terminated, truncated, info = envs.step(rollout.actions[t].cpu().numpy())
         rollout.rewards[t], rollout.ended[t] = rewards, terminated | truncated
-        if (timed_out := truncated & ~terminated).any():  # `obs` already shows the next game
-            rollout.next_values[t, timed_out] = value_of(np.stack(info["final_obs"][timed_out]))
+        timed_out = truncated & ~terminated
+        if timed_out.any():  # `obs` already shows the next game
+            rollout.next_values[t, timed_out] = agent.values(np.stack(info["final_obs"][timed_out]))
         episodes += finished_episodes(info, t * args.num_envs)
 
-    values = rollout.values.cpu().numpy()
-    np.copyto(rollout.next_values, np.vstack([values[1:], value_of(obs)]), where=~rollout.ended)
-    advantages = compute_gae(
-        rollout.rewards, values, rollout.next_values, rollout.ended, args.gamma, args.gae_lambda
-    )
-    rollout.advantages.copy_(torch.from_numpy(advantages))
+    following = np.vstack([rollout.values[1:].cpu().numpy(), agent.values(obs)])
+    rollout.next_values[~rollout.ended] = following[~rollout.ended]
     return obs, episodes
+
+
+def estimate_advantages(agent: Agent, rollout: Rollout, args: Args) -> tuple[Tensor, Tensor]:
+    """The advantages for the policy, and the returns for the critic. Both are (steps, envs)."""
+    rewards, values = rollout.rewards, rollout.values.cpu().numpy()
+    if agent.return_moments is not None:
+        rewards = rewards / reward_scale(agent.return_moments, rollout, args.gamma)
+    gae = compute_gae(
+        rewards, values, rollout.next_values, rollout.ended, args.gamma, args.gae_lambda
+    )
+    advantages = torch.as_tensor(gae, device=rollout.values.device)
+    return advantages, rollout.values + advantages
+
+
+def reward_scale(moments: RunningMoments, rollout: Rollout, gamma: float) -> float:
+    """The usual size of a return, if over 1. Large errors of the critic would drown the policy."""
+    nothing = np.zeros_like(rollout.rewards)
+    returns = compute_gae(rollout.rewards, nothing, nothing, rollout.ended, gamma, lam=1)
+    moments.update(torch.as_tensor(returns.ravel(), device=moments.mean.device))
+    return max(1.0, math.sqrt(moments.var + moments.mean**2))
 
 
 def gradient_step(
     agent: Agent, optimizer: torch.optim.Optimizer, rollout: Rollout, args: Args, indices: Tensor
 ) -> dict[str, Tensor]:
-    """One step of Adam on the chosen steps of the rollout, or their part in the swarm's step."""
+    """One step of the optimiser on the chosen steps, or their part in the swarm's step."""
     obs, actions, old_log_pi, old_values, advantages = rollout.minibatch(indices)
+    returns = None if rollout.returns is None else pick(rollout.returns, indices)
     log_pi, values = agent(obs)
-    loss, stats = ppo_loss(log_pi, values, actions, old_log_pi, old_values, advantages, args)
+    loss, metrics = ppo_loss(
+        log_pi, values, actions, old_log_pi, old_values, advantages, args, returns
+    )
     if args.mode == "gradients":
         (loss * len(indices)).backward()  # `.grad` sums over samples until the next round
     else:
         optimizer.zero_grad()
         loss.backward()
         limit = args.max_grad_norm or math.inf
-        stats["grad_norm"] = nn.utils.clip_grad_norm_(agent.parameters(), limit)
+        metrics["grad_norm"] = nn.utils.clip_grad_norm_(weights_of(optimizer), limit)
         optimizer.step()
-    return {name: value.detach() for name, value in stats.items()}
+    return {name: value.detach() for name, value in (metrics | {"loss": loss}).items()}
 
 
-def update(learn: Stage, rollout: Rollout, args: Args) -> dict[str, float]:
-    """Learn from the rollout for some epochs. Returns the figures of the last one."""
+def update_agent(
+    agent: Agent, optimizer: torch.optim.Optimizer, rollout: Rollout, args: Args
+) -> dict[str, float]:
+    """Learn from the rollout for some epochs. Returns the metrics of the last one."""
+    step = graphed(gradient_step, args, rollout.obs.device, optimizer)
     for _ in range(args.update_epochs if args.mode == "local" else 1):
-        order = torch.randperm(rollout.values.numel()).to(rollout.values.device)
-        steps = [learn(indices) for indices in order.chunk(args.num_minibatches)]
-        epoch = {name: torch.stack([step[name] for step in steps]) for name in steps[0]}
-        if args.target_kl is not None and epoch["approx_kl"].mean() > args.target_kl:
+        order = torch.randperm(rollout.values.numel()).to(rollout.obs.device)
+        minibatches = order.chunk(args.num_minibatches)
+        epoch = [step(agent, optimizer, rollout, args, indices) for indices in minibatches]
+        metrics = summarize(epoch, rollout)
+        check_finite(loss=metrics["losses/loss"])
+        if args.target_kl is not None and metrics["losses/approx_kl"] > args.target_kl:
             break
-    stats = {name: float(column.mean()) for name, column in epoch.items()}
-    stats["kl_min"], stats["kl_max"] = float(epoch["kl_min"].min()), float(epoch["kl_max"].max())
-    returns = rollout.values + rollout.advantages
-    stats["explained_variance"] = explained_variance(rollout.values, returns)
-    return {f"losses/{name}": value for name, value in stats.items()}
+    if agent.obs_moments is not None:  # only now, so that the update saw what the policy saw
+        agent.obs_moments.update(rollout.obs[::4].flatten(0, 1))  # these stacks hold each frame
+    return metrics
+
+
+def set_learning_rate(optimizer: torch.optim.Optimizer, args: Args, step: int) -> float:
+    """Give the optimiser this step's rate, and return its first group's.
+
+    Each parameter group keeps its ratio to --learning-rate. One that a scheduler of
+    `torch.optim.lr_scheduler` drives is left to it.
+    """
+    fraction_remaining = 1 - step / args.swarm_timesteps if args.anneal_lr else 1
+    for group in optimizer.param_groups:
+        ratio = group.setdefault("lr_ratio", group["lr"] / args.learning_rate)
+        if "initial_lr" not in group:
+            group["lr"] = ratio * args.learning_rate * fraction_remaining
+    return float(optimizer.param_groups[0]["lr"])
 
 
 def evaluate(agent: Agent, args: Args, directory: Path) -> list[tuple[float, int]]:
@@ -463,19 +621,21 @@ def evaluate(agent: Agent, args: Args, directory: Path) -> list[tuple[float, int
     device = next(agent.parameters()).device
     torch_seed, *seeds = derive_seeds(args.seed, "evaluation", 1 + args.eval_episodes)
     torch.manual_seed(torch_seed)
+    seed_globals(args.seed, "evaluation")
+    side_by_side = 16 if args.num_envs > 1 else 1  # a simulator may allow only one instance
     games: list[tuple[float, int]] = []
-    for first in range(0, len(seeds), 16):
-        group = seeds[first : first + 16]
+    for first in range(0, len(seeds), side_by_side):
+        group = seeds[first : first + side_by_side]
         with (
             closing(make_envs(args, len(group), evaluation=True)) as envs,
-            recording(directory if args.capture_video and first == 0 else None, fps=15) as film,
+            recording(directory if args.capture_video and first == 0 else None, fps=15) as video,
         ):
             obs, _ = envs.reset(seed=group)  # type: ignore[arg-type]
             playing = np.ones(len(group), dtype=bool)
             scores, lengths = np.zeros(len(group)), np.zeros(len(group), dtype=int)
             while playing.any() and lengths.max() < args.eval_max_steps:
-                if film and playing[0]:
-                    film.append_data(envs.render()[0])  # type: ignore[index]
+                if video and playing[0]:
+                    video.append_data(envs.render()[0])  # type: ignore[index]
                 actions = agent.act(torch.as_tensor(obs, device=device))[0]
                 obs, _, _, _, info = envs.step(actions.cpu().numpy())
                 scores[playing] = info["episode"]["r"][playing]
@@ -525,15 +685,18 @@ class Swarm:
     """
 
     def __init__(self, agent: Agent, optimizer: torch.optim.Optimizer, args: Args) -> None:
-        self.weights, self.optimizer, self.args = list(agent.parameters()), optimizer, args
-        self.epoch, self.step, self.samples, self.failed_rounds = 0, 0, 0, 0
-        self.peers, self.max_peers, self.rate, self.seconds = 1, 1, 0.0, 0.0
+        self.optimizer, self.args = optimizer, args
+        self.weights = list(dict.fromkeys([*agent.parameters(), *weights_of(optimizer)]))
+        self.statistics = [buffer for buffer in agent.buffers() if buffer.is_floating_point()]
+        self.epoch = self.step = self.samples = self.failed_rounds = 0
+        self.peers = self.max_peers = 1
+        self.rate = self.seconds = 0.0
         self.pace = 0.0  # seconds that this peer's last rollout and update took
-        for p in self.weights:  # made once, then written in place, as a CUDA graph needs
-            p.grad = torch.zeros_like(p)
-            moments = {name: torch.zeros_like(p) for name in ("exp_avg", "exp_avg_sq")}
-            optimizer.state[p] = {"step": p.new_zeros(())} | moments
-        self.link = Link(self.weights, args)
+        self.behind = False  # it has missed a round, and could not yet fetch the swarm's state
+        self.grad_norm: float | None = None
+        create_state(optimizer)
+        kinds = [kind for kind, _ in self.named_tensors()]
+        self.link = Link(self.weights, args, self.statistics, kinds)
         self.close = self.link.close
 
     def join(self) -> None:
@@ -543,11 +706,12 @@ class Swarm:
             self.adopt(state)
         self.begin_epoch()
         self.announce(playing=True)
-        if addresses := " ".join(self.link.addresses):
-            tqdm.write(f"others can join with: --initial-peers {addresses}", file=sys.stderr)
+        if self.link.addresses:
+            notify(f"others can join with: --initial-peers {' '.join(self.link.addresses)}")
 
-    def contribute(self, stopped: Callable[[], object]) -> None:
+    def contribute(self, stopped: Callable[[], object], args: Args | None = None) -> None:
         """Count a rollout, and return when the next can start: after a round, if one is due."""
+        self.args, self.behind = args or self.args, False
         self.samples += self.args.num_steps * self.args.num_envs
         arrived = time.monotonic()
         self.pace = arrived - self.announced
@@ -577,16 +741,21 @@ class Swarm:
         own = Plan("weights", self.epoch, self.peers, self.step, self.samples)
         group: list[Plan] | None = [own]
         if self.args.mode == "gradients":
-            gradients = [p.grad.div_(self.samples) for p in self.weights if p.grad is not None]
-            group = self.average(gradients, own._replace(kind="gradients"))
-            if nn.utils.clip_grad_norm_(self.weights, self.args.max_grad_norm or math.inf) > 0:
+            gradients = [gradient_of(p).div_(self.samples) for p in self.weights]
+            group = self.average([*gradients, *self.statistics], own._replace(kind="gradients"))
+            limit = self.args.max_grad_norm or math.inf
+            self.grad_norm = float(nn.utils.clip_grad_norm_(self.weights, limit))
+            if self.grad_norm > 0:
                 self.optimizer.step()
             self.optimizer.zero_grad(set_to_none=False)
         if group:  # in gradients mode too, or rounding and failed rounds would part the peers
-            group = self.average([p.data for p in self.weights], own)
-        steps, samples = zip(*((plan.step, plan.samples) for plan in group or [own]), strict=True)
-        self.rate = sum(samples) / (time.monotonic() - self.epoch_began)
-        self.epoch, self.step, self.samples = self.epoch + 1, max(steps) + sum(samples), 0
+            group = self.average([*(p.data for p in self.weights), *self.statistics], own)
+        group = group or [own]
+        samples = sum(plan.samples for plan in group)
+        self.rate = samples / (time.monotonic() - self.epoch_began)
+        self.epoch += 1
+        self.step = max(plan.step for plan in group) + samples
+        self.samples = 0
         self.begin_epoch()
 
     def average(self, tensors: list[Tensor], plan: Plan) -> list[Plan] | None:
@@ -610,24 +779,32 @@ class Swarm:
         return group
 
     def catch_up(self, leader: Status) -> None:
-        """After a missed round. With no state to be had, the next round brings the weights back."""
+        """After a missed round. Until it has the swarm's state, this peer contributes nothing."""
+        self.link.announce(None, lifetime=10)  # nobody is to wait for it
         state = self.link.download()
-        if state and state.epoch >= leader.epoch:
+        self.behind = state is None or state.epoch < leader.epoch
+        if state and not self.behind:
             self.adopt(state)
+            self.begin_epoch()
         else:
-            self.fail("no peer sent a usable state")
-            self.epoch, self.step = leader.epoch, leader.step
-        self.begin_epoch()
+            self.fail("no peer sent a usable state, so this one stays out of the rounds")
+            self.optimizer.zero_grad(set_to_none=False)
+            self.samples = 0
 
     def fail(self, reason: str) -> None:
         self.failed_rounds += 1
-        message = f"round {self.epoch + 1} failed ({self.failed_rounds} so far): {reason}"
-        tqdm.write(message, file=sys.stderr)
+        notify(f"round {self.epoch + 1} failed ({self.failed_rounds} so far): {reason}")
+
+    def named_tensors(self) -> list[tuple[str, Tensor]]:
+        """The weights, the optimiser's state and the running statistics, each with its kind."""
+        named = [("weights", p.data) for p in self.weights]
+        states = [self.optimizer.state.get(p, {}) for p in self.weights]
+        for name in sorted({name for state in states for name in state}):
+            named += [(name, state[name]) for state in states if torch.is_tensor(state.get(name))]
+        return named + [("statistics", buffer) for buffer in self.statistics]
 
     def tensors(self) -> list[Tensor]:
-        """The weights and Adam's state."""
-        names, state = ("exp_avg", "exp_avg_sq", "step"), self.optimizer.state
-        return [p.data for p in self.weights] + [state[p][n] for n in names for p in self.weights]
+        return [tensor for _, tensor in self.named_tensors()]
 
     def adopt(self, state: State) -> None:
         for tensor, theirs in zip(self.tensors(), state.tensors, strict=True):
@@ -645,7 +822,7 @@ class Swarm:
         samples = self.samples + playing * self.args.num_steps * self.args.num_envs
         due = time.time() + self.pace if playing else 0.0
         status = Status(self.epoch, self.step, samples, due, self.link.addresses)
-        self.link.announce(status, lifetime=10 + playing * 2 * self.pace)
+        self.link.announce(None if self.behind else status, lifetime=10 + playing * 2 * self.pace)
         self.announced = time.monotonic()
 
     def __str__(self) -> str:
@@ -658,7 +835,7 @@ class Swarm:
             "swarm/peers": self.peers,
             "swarm/samples_per_second": self.rate,
             "swarm/failed_rounds": self.failed_rounds,
-        }
+        } | ({} if self.grad_norm is None else {"losses/grad_norm": self.grad_norm})
 
     def result(self) -> dict[str, float]:
         return {
@@ -674,16 +851,14 @@ class Swarm:
     def state_dict(self) -> dict[str, Any]:
         gradients = [p.grad for p in self.weights if self.args.mode == "gradients"]
         counts = {name: getattr(self, name) for name in self.COUNTS}
-        return counts | {"gradients": dict(enumerate(gradients)), "known": self.link.known}
+        places = {"known": self.link.known, "identity": self.link.identity}
+        return counts | places | {"gradients": dict(enumerate(gradients))}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update({name: state[name] for name in self.COUNTS})
         for i, gradient in state["gradients"].items():
-            self.weights[i].grad = torch.empty_like(self.weights[i]).copy_(gradient)
-
-
-def all_finite(tensors: list[Tensor]) -> bool:
-    return all(tensor.isfinite().all() for tensor in tensors)
+            if gradient is not None:
+                gradient_of(self.weights[i]).copy_(gradient)
 
 
 # ---- Training ----
@@ -691,19 +866,18 @@ def all_finite(tensors: list[Tensor]) -> bool:
 
 def train(args: Args) -> dict[str, Any]:
     """Train, evaluate, and return what is written to result.json."""
+    args = with_saved_settings(args)
     device = set_up_torch(args)
     with closing(make_envs(args, 1)) as envs:
-        agent = Agent(envs, args, device)
-    rollout = Rollout(args.num_steps, args.num_envs, agent.num_actions, device)
-    graphs = args.cuda_graphs and device.type == "cuda"
-    rate = torch.tensor(float(args.learning_rate), device=device)  # a graph would freeze a float
+        agent, space = Agent(envs, args, device), envs.single_observation_space
+    rollout = Rollout(args.num_steps, args.num_envs, agent.num_actions, device, space)
     optimizer = torch.optim.Adam(
-        agent.parameters(), rate, eps=args.adam_eps, fused=True, capturable=graphs
+        agent.parameters(),
+        args.learning_rate,
+        eps=args.adam_eps,
+        fused=True,
+        capturable=uses_graphs(args, device),
     )
-    act: Stage = agent.act
-    learn: Stage = partial(gradient_step, agent, optimizer, rollout, args)
-    if graphs:
-        act, learn = CudaGraph(act), CudaGraph(learn)
 
     with (
         closing(Swarm(agent, optimizer, args)) as swarm,  # it forks: before the emulators' threads
@@ -714,84 +888,106 @@ def train(args: Args) -> dict[str, Any]:
         # Peers with one --seed must not play the same games, so those who join add their name.
         seeds = derive_seeds(args.seed, f"training from {run.step}{swarm.link.name}", args.num_envs)
         if swarm.link.name:
-            torch.manual_seed(derive_seeds(args.seed, swarm.link.name, 1)[0])
+            torch.manual_seed(derive_seeds(args.seed, f"{swarm.link.name}{run.step}", 1)[0])
+            seed_globals(args.seed, f"{swarm.link.name}{run.step}")
         obs, _ = envs.reset(seed=seeds)  # type: ignore[arg-type]
-        while run.continues() and swarm.step < args.swarm_timesteps:
-            left = 1 - swarm.step / args.swarm_timesteps if args.anneal_lr else 1
-            optimizer.param_groups[0]["lr"].fill_(args.learning_rate * left)
-
-            obs, episodes = collect(envs, obs, agent, act, rollout, args)
-            stats = update(learn, rollout, args)
-            swarm.contribute(stopped=lambda: run.signal)
+        while swarm.step < args.swarm_timesteps and run.continues():
+            learning_rate = set_learning_rate(optimizer, args, swarm.step)
+            obs, episodes = collect_rollout(envs, obs, agent, rollout, args)
+            rollout.advantages, rollout.returns = estimate_advantages(agent, rollout, args)
+            metrics = update_agent(agent, optimizer, rollout, args)
+            swarm.contribute(stopped=lambda: run.signal, args=args)
 
             run.advance(args.num_steps * args.num_envs, episodes)
             run.bar.set_description_str(str(swarm), refresh=False)
-            run.log(stats | swarm.stats() | {"charts/learning_rate": args.learning_rate * left})
+            run.log(metrics | swarm.stats() | {"charts/learning_rate": learning_rate})
+        swarm.link.leave()
+        envs.close()  # before the evaluation opens its own
         return run.finish(lambda: evaluate(agent, args, run.dir), swarm)
 
 
-def evaluate_saved(directory: Path, args: Args) -> dict[str, Any]:
-    """Play the policy of a saved run, and return the result."""
-    hivemind_parts()  # its version is in the result
-    with closing(make_envs(args, 1)) as envs:
-        agent = Agent(envs, args, set_up_torch(args))
-    step = load_checkpoint(directory / "checkpoint.pt", agent=agent)["global_step"]
-    return make_result(step, evaluate(agent, args, directory))
-
-
 # ---- The algorithm ends here. The rest sets up the machine and keeps the run directory. ----
+
+Stage = Callable[[Tensor], Any]  # a tensor in, tensors out: a CUDA graph can capture it
 
 
 class Link:
     """The connection to the other peers: a hash table of their `Status`, and an averager."""
 
-    def __init__(self, weights: list[nn.Parameter], args: Args) -> None:
-        self.args, self.helpers, self.expires, self.epoch = args, list[Any](), 0.0, 0
-        self.key = f"{args.run_id}-peers"
-        self.shapes = [list(p.shape) for p in weights]
+    def __init__(
+        self,
+        weights: Sequence[Tensor],
+        args: Args,
+        statistics: Sequence[Tensor] = (),
+        kinds: Sequence[str] = (),
+    ) -> None:
+        """`kinds` name the tensors of the swarm's state; by default, the weights and Adam's."""
+        self.args, self.key = args, f"{args.run_id}-peers"
+        self.helpers: list[Any] = []
+        self.epoch, self.expires, self.dialled = 0, 0.0, time.monotonic()
+        self.shapes = [list(tensor.shape) for tensor in (*weights, *statistics)]
+        adams = "weights", "exp_avg", "exp_avg_sq", "step"
+        self.kinds = list(kinds) or [kind for kind in adams for _ in weights]
         shared = "sticky_actions shared_trunk gamma mode swarm_timesteps averaging_compression"
         self.terms = {  # on which all peers must agree
             "env_id": find_rom(args.env_id) or args.env_id,
+            "env_kwargs": shlex.quote(json.dumps(args.env_kwargs, sort_keys=True)),
+            "env_wrappers": shlex.join(args.env_wrappers),
+            "clip_rewards": clips_rewards(args),
             "target_batch_size": args.target_batch_size,
         } | {name: getattr(args, name) for name in shared.split()}
         self.known = list(args.initial_peers)  # where the other peers were last seen
-        if args.resume and not args.initial_peers:
+        self.identity: dict[str, Any] = {}  # this peer's key and port, which a resume keeps
+        if args.resume:
             path = Path(args.resume, "checkpoint.pt")
-            with user_error(f"cannot load {path}; use the script that wrote it", KeyError):
-                self.known = load_checkpoint(path)["swarm"]["known"]
+            saved = load_checkpoint(path).get("swarm", {})
+            self.known = self.known or saved.get("known", [])
+            self.identity = saved.get("identity", {})
         try:
             self.connect()
         except BaseException:
             self.close()
             raise
 
-    def connect(self) -> None:
+    def connect(self, alone: bool = False) -> None:
         """Reach the known peers and fetch their state. Only those typed by the user must answer."""
         args, (Table, Averager) = self.args, hivemind_parts()
         if args.client_mode and not self.known:
             raise UserError("--client-mode cannot start a swarm; give --initial-peers")
-        optional = bool(self.known) and not args.initial_peers and not args.client_mode
-        advice = "cannot reach --initial-peers, or" if self.known else "cannot"
+        peers = [] if alone else self.known
+        optional = bool(peers) and not args.initial_peers and not args.client_mode
+        advice = "cannot reach --initial-peers, or" if peers else "cannot"
         self.table: Any = None
         self.first_state: State | None = None
+        # hivemind leaves its sockets behind, so they get a folder, with the short path they need.
+        self.folder = Path(tempfile.mkdtemp(prefix="plainrl-", dir="/tmp"))
+        key, listen_at = self.folder / "key", args.host_maddrs
+        if can_keep_address(self.identity, args):
+            key.write_bytes(bytes.fromhex(self.identity["key"]))
+            listen_at = tuple(
+                re.sub("/tcp/0$", f"/tcp/{self.identity['port']}", a) for a in listen_at
+            )
         with (
             user_error(f"{advice} listen at --host-maddrs and --announce-maddrs", Exception),
             suppress(Exception) if optional else nullcontext(),
         ):
-            self.table = self.start(Table(self.known, args))
+            self.table = self.start(Table(peers, replace(args, host_maddrs=listen_at), key))
         if self.table:
-            self.averager = self.start(Averager(self.shapes, self.table, args))
-            self.first_state = self.download() if self.known else None
-        if self.known and not self.first_state:
+            self.averager = self.start(Averager(self.shapes, self.table, args, self.kinds))
+            self.first_state = self.download() if peers else None
+        if peers and not self.first_state:
             if not optional:
                 raise UserError(f"--initial-peers sent no usable state for --run-id {args.run_id}")
-            print("no earlier peer answers: restarting the swarm from here", file=sys.stderr)
+            notify("no earlier peer answers: restarting the swarm from here, alone until one does")
             self.close()
-            self.known = []
-            return self.connect()
+            return self.connect(alone=True)
         self.peer_id = str(self.table.peer_id)
         self.name = self.peer_id if self.known else ""
         self.addresses = [str(a) for a in self.table.get_visible_maddrs() if not args.client_mode]
+        port = re.search(r"/tcp/(\d+)", " ".join(self.addresses))
+        if port:
+            own_key = key.read_bytes().hex()
+            self.identity = {"key": own_key, "host": platform.node(), "port": int(port[1])}
 
     def start(self, helper: Any) -> Any:
         helper.start()
@@ -821,6 +1017,9 @@ class Link:
         entries = (found.value if found else {}).items()
         others = [Status(*e.value) for name, e in entries if e.value and name != self.peer_id]
         self.known = [address for peer in others for address in peer.addresses] or self.known
+        if self.known and not others and time.monotonic() - self.dialled > 5:
+            self.dialled = time.monotonic()
+            self.table.run_coroutine(partial(dial, self.known), return_future=True)
         return others
 
     def average(self, tensors: list[Tensor], plan: Plan) -> tuple[list[Tensor], list[Plan]]:
@@ -853,11 +1052,12 @@ class Link:
                 found = self.averager.load_state_from_peers(timeout=4 * self.args.averaging_timeout)
             if found:
                 (epoch, step, terms, shapes), tensors = found
-                if flags := " ".join(as_flag(*t) for t in terms.items() - self.terms.items()):
+                flags = " ".join(as_flag(*term) for term in terms.items() - self.terms.items())
+                if flags:
                     raise UserError(f"this peer does not match the swarm, which has {flags}")
                 if shapes != self.shapes:
                     raise UserError("this peer's network does not match the swarm's")
-                if len(tensors) == 4 * len(shapes) and all_finite(tensors):
+                if all_finite(tensors) and len(tensors) == len(self.kinds):
                     return State(epoch, step, tensors)
             time.sleep(0.5)
         return None
@@ -880,6 +1080,56 @@ class Link:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(helper.pid, signal.SIGKILL)  # with the daemon that it started
             helper.join()
+        if hasattr(self, "folder"):
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+
+async def dial(addresses: list[str], _table: Any, node: Any) -> None:
+    """In the table's process: call on peers that were lost. One that is back joins the table."""
+    from hivemind.p2p import PeerID
+    from hivemind.utils.multiaddr import Multiaddr
+
+    for address in addresses:
+        with suppress(Exception):
+            place, name = address.split("/p2p/")
+            await node.p2p._client.connect(PeerID.from_base58(name), [Multiaddr(place)])
+            await node.protocol.call_ping(PeerID.from_base58(name))
+
+
+def can_keep_address(identity: dict[str, Any], args: Args) -> bool:
+    """Not on another machine, nor if the port is taken, perhaps by a copy of this very run."""
+    if identity.get("host") != platform.node():
+        return False
+    host = re.match("/ip4/([^/]+)", args.host_maddrs[0])
+    with (
+        suppress(OSError),
+        socket.create_server((host[1] if host else "localhost", identity["port"])),
+    ):
+        return True
+    return False
+
+
+def create_state(optimizer: torch.optim.Optimizer) -> None:
+    """Make the optimiser allocate its state, by a step that is undone, to receive a peer's in."""
+    before = {p: p.detach().clone() for p in weights_of(optimizer)}
+    for p in before:
+        gradient_of(p)
+    optimizer.step()
+    for p, values in before.items():
+        p.data.copy_(values)
+        if "step" in optimizer.state.get(p, {}):
+            optimizer.state[p]["step"] *= 0
+
+
+def gradient_of(weights: Tensor) -> Tensor:
+    """Their gradient, or zeros. Frozen weights keep none, so that momentum cannot move them."""
+    gradient = torch.zeros_like(weights) if weights.grad is None else weights.grad
+    weights.grad = gradient if weights.requires_grad else None
+    return gradient
+
+
+def all_finite(tensors: list[Tensor]) -> bool:
+    return all(tensor.isfinite().all() for tensor in tensors)
 
 
 def as_flag(name: str, value: Any) -> str:
@@ -926,19 +1176,26 @@ def hivemind_parts() -> tuple[Any, Any]:
     class Helper(multiprocessing.context.ForkProcess):
         """A process that signals to the peer's group do not reach, and that never outlives it."""
 
+        folder: Path | None = None  # of the sockets
+
         def run(self) -> None:
             def watch() -> None:
                 while os.getppid() == vars(self)["_parent_pid"]:
                     time.sleep(0.2)
+                if self.folder:
+                    shutil.rmtree(self.folder, ignore_errors=True)
                 os.killpg(0, signal.SIGKILL)
 
             os.setpgrp()
+            signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # a cluster may warn every process
             torch.set_num_threads(1)
             threading.Thread(target=watch, daemon=True).start()
             super().run()
 
     class Table(Helper, hivemind.DHT):
-        def __init__(self, peers: list[str], args: Args) -> None:
+        def __init__(self, peers: list[str], args: Args, key: Path | None = None) -> None:
+            self.folder = key.parent if key else None
+            hivemind.p2p.P2P._UNIX_SOCKET_PREFIX = f"/unix{self.folder or '/tmp'}/hivemind-"
             hivemind.DHT.__init__(
                 self,
                 peers,
@@ -946,6 +1203,8 @@ def hivemind_parts() -> tuple[Any, Any]:
                 client_mode=args.client_mode,
                 host_maddrs=args.host_maddrs,
                 announce_maddrs=args.announce_maddrs,
+                identity_path=key and str(key),
+                check_if_identity_free=False,
                 # Contact no public node, and open no port on the router.
                 use_ipfs=False,
                 use_relay=False,
@@ -957,10 +1216,14 @@ def hivemind_parts() -> tuple[Any, Any]:
     class Averager(Helper, hivemind.DecentralizedAverager):
         shared: tuple[list[Any], list[Tensor]]
 
-        def __init__(self, shapes: list[list[int]], table: Table, args: Args) -> None:
-            self.compress = args.averaging_compression
-            # In the order of `Swarm.tensors`. Adam's squares would underflow in float16.
-            by_tensor = [half if self.compress else exact] * 2 * len(shapes)
+        def __init__(
+            self, shapes: list[list[int]], table: Table, args: Args, kinds: Sequence[str] = ()
+        ) -> None:
+            self.folder, self.compress = table.folder, args.averaging_compression
+            self.num_statistics, self.num_tensors = kinds.count("statistics"), len(shapes)
+            # Adam's squares would underflow in float16, and the statistics overflow.
+            halved = ("weights", "exp_avg") if self.compress else ()
+            by_tensor = [half if kind in halved else exact for kind in kinds]
             hivemind.DecentralizedAverager.__init__(
                 self,
                 [torch.zeros(shape) for shape in shapes],
@@ -971,9 +1234,7 @@ def hivemind_parts() -> tuple[Any, Any]:
                 request_timeout=0.75 * args.matchmaking_time,
                 next_chunk_timeout=args.matchmaking_time,
                 allreduce_timeout=args.averaging_timeout,
-                state_compression=compression.PerTensorCompression(
-                    by_tensor + [exact] * 2 * len(shapes)
-                ),
+                state_compression=compression.PerTensorCompression(by_tensor) if kinds else exact,
                 allow_state_sharing=False,
             )
 
@@ -995,7 +1256,10 @@ def hivemind_parts() -> tuple[Any, Any]:
             self._matchmaking.target_group_size = plan.peers
             group = 2 * plan.epoch + (plan.kind == "weights")
             self._matchmaking.group_key_manager.group_bits = f"{group:b}"
-            self.allreduce_kwargs["compression"] = codecs[plan.kind] if self.compress else exact
+            codec = codecs[plan.kind] if self.compress else exact
+            by_tensor = [codec] * (self.num_tensors - self.num_statistics)
+            by_tensor += [exact] * self.num_statistics
+            self.allreduce_kwargs["compression"] = compression.PerTensorCompression(by_tensor)
             await super()._step(step=step, future_for_init=future_for_init)
 
         async def _run_allreduce_inplace_(self, tensors: Any, group: Any, **options: Any) -> None:
@@ -1007,28 +1271,57 @@ def hivemind_parts() -> tuple[Any, Any]:
     return Table, Averager
 
 
+def uses_graphs(args: Args, device: torch.device) -> bool:
+    return args.cuda_graphs and device.type == "cuda"
+
+
+def graphed(
+    function: Callable[..., Any],
+    args: Args,
+    device: torch.device,
+    optimizer: torch.optim.Optimizer | None = None,
+) -> Callable[..., Any]:
+    """On a GPU, `function` as a CUDA graph whose input is the last argument. Elsewhere, as it is.
+
+    A graph serves one rollout or one update. The next is captured anew, so it has whatever has
+    changed in between: a setting, a rate, a frozen layer, a tensor that was replaced.
+    """
+    if not uses_graphs(args, device):
+        return function
+    if optimizer and not all(group.get("capturable") for group in optimizer.param_groups):
+        warnings.warn("the optimiser is not capturable: updating without CUDA graphs", stacklevel=2)
+        return function
+    graph = CudaGraph(function, warm_up=1)
+
+    def call(*arguments: Any) -> Any:
+        graph.stage = partial(function, *arguments[:-1])
+        return graph(arguments[-1])
+
+    return call
+
+
 class CudaGraph:
     """Replays a stage's GPU kernels in one launch, since launching them costs more than they do.
 
     The first calls run the stage itself. They are the warm-up that capture needs and also real
-    steps of training, so nothing has to be undone. A replay runs no Python: a number that changes
-    during the run must live in a tensor, and the stage cannot branch on a tensor or print one.
+    steps of training, so nothing has to be undone. A replay runs no Python: numbers stay as they
+    were at the capture, and the stage cannot branch on a tensor or print one.
     """
 
-    def __init__(self, stage: Stage) -> None:
-        self.stage, self.calls = stage, 0
+    def __init__(self, stage: Stage, warm_up: int = 3) -> None:
+        self.stage, self.warm_up, self.calls = stage, warm_up, 0
         self.graph, self.stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
 
     def __call__(self, batch: Tensor) -> Any:
         self.calls += 1
-        if self.calls <= 3:
+        if self.calls <= self.warm_up:
             torch.cuda.synchronize()
             with torch.cuda.stream(self.stream), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".*capturable=True")  # it will be captured
                 output = self.stage(batch)
             torch.cuda.synchronize()
             return output
-        if self.calls == 4:
+        if self.calls == self.warm_up + 1:
             self.input = batch.clone()
             with torch.cuda.graph(self.graph, stream=self.stream):  # records, and runs nothing
                 self.output = self.stage(self.input)
@@ -1047,34 +1340,154 @@ def use_bfloat16(precision: str, device: torch.device) -> bool:
 
 def set_up_torch(args: Args) -> torch.device:
     """Seed and tune this process, and return the device."""
-    gpus = [f"cuda:{i}" for i in range(torch.cuda.device_count())]
+    has_cuda = args.device != "cpu" and torch.cuda.is_available()
+    gpus = [f"cuda:{i}" for i in range(torch.cuda.device_count() if has_cuda else 0)]
     name = {"auto": gpus[0] if gpus else "cpu", "cuda": "cuda:0"}.get(args.device, args.device)
-    if name not in (devices := ["cpu", *gpus]):
-        raise UserError(f"--device {args.device} is not available; use {' or '.join(devices)}")
+    if name not in ("cpu", *gpus):
+        raise UserError(f"--device {args.device} is not available; use {gpus or 'cpu'}")
     if name != "cpu":
         torch.cuda.set_device(name)
-    if args.num_threads:
-        torch.set_num_threads(args.num_threads)
+    torch.set_num_threads(args.num_threads or min(torch.get_num_threads(), joblib.cpu_count()))
     if platform.libc_ver()[0] == "glibc":
         # Keep freed activations for the next minibatch, or the kernel must map and zero them anew.
         for option in (-1, -3):  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD
             ctypes.CDLL(None).mallopt(option, 1 << 30)
-    torch.manual_seed(args.seed)
     if args.capture_video and args.eval_episodes:  # fail now, not at the end
         advice = "--capture-video cannot draw; with no screen, set MUJOCO_GL to egl or osmesa"
         with closing(make_envs(args, 1, evaluation=True)) as envs, user_error(advice, Exception):
             envs.reset(seed=0)
             envs.render()
+    torch.manual_seed(args.seed)
+    seed_globals(args.seed, "set-up")
     return torch.device(name)
 
 
+def derive_seeds(seed: int, purpose: str, count: int) -> list[int]:
+    """Seeds for one purpose. With `seed + i`, runs 1 and 2 would share all but one of theirs."""
+    sequence = np.random.SeedSequence(seed, spawn_key=tuple(purpose.encode()))
+    return [int(word) >> 1 for word in sequence.generate_state(count)]  # fits a signed 32-bit int
+
+
+def finished_episodes(info: dict[str, Any], step: int) -> list[Episode]:
+    """The episodes that a vector step ended. Each gets a step of its own, counted from `step`,
+    because TensorBoard shows only one point a step."""
+    ended = np.flatnonzero(info.get("_episode", ())).tolist()
+    return [(step + i + 1, float(info["episode"]["r"][i]), info["episode"]["l"][i]) for i in ended]
+
+
+def summarize(epoch: list[dict[str, Tensor]], rollout: Rollout) -> dict[str, float]:
+    """One value for each metric of an epoch's minibatches."""
+    metrics = {}
+    for name in epoch[0]:
+        combine: Any = {"kl_min": torch.min, "kl_max": torch.max}.get(name, torch.mean)
+        metrics[f"losses/{name}"] = float(combine(torch.stack([step[name] for step in epoch])))
+    returns = rollout.values + rollout.advantages if rollout.returns is None else rollout.returns
+    return metrics | {"losses/explained_variance": explained_variance(rollout.values, returns)}
+
+
+def weights_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [weights for group in optimizer.param_groups for weights in group["params"]]
+
+
+def check_finite(**values: Any) -> None:
+    for name, value in values.items():
+        if not np.isfinite(value).all():
+            raise FloatingPointError(f"non-finite {name}")
+
+
+# ---- Saved policies ----
+
+
+def evaluate_saved(directory: Path, args: Args) -> dict[str, Any]:
+    """Play the policy of a saved run, and return the result."""
+    device = set_up_torch(args)
+    with closing(make_envs(args, 1)) as envs:
+        agent = Agent(envs, args, device)
+    step = load_checkpoint(directory / "checkpoint.pt", agent=agent)["global_step"]
+    note_changes(directory, args)
+    return make_result(step, evaluate(agent, args, directory))
+
+
+class SavedPolicy(nn.Module):
+    """A run's policy, for `plainrl export`: from observations to sampled actions and log π."""
+
+    expects = "uint8 (batch, planes, height, width): the last four frames, oldest first"
+
+    def __init__(self, directory: Path, args: Args) -> None:
+        super().__init__()
+        with closing(make_envs(args, 1)) as envs:
+            self.agent = Agent(envs, replace(args, precision="float32"), torch.device("cpu"))
+        load_checkpoint(directory / "checkpoint.pt", agent=self.agent)
+        self.observation_space = envs.single_observation_space
+        self.action_space = envs.single_action_space
+        self.example = torch.as_tensor(np.stack([self.observation_space.sample()] * 2))
+
+    def forward(self, obs: Tensor) -> tuple[Tensor, Tensor]:
+        return self.agent.act(obs)[:2]
+
+
+def saved_policy(directory: Path, args: Args) -> nn.Module:
+    return SavedPolicy(directory, args).eval()
+
+
+# ---- Earlier names, which `train` does not call ----
+
+
+def collect(
+    envs: Envs, obs: Array, agent: Agent, act: Stage, rollout: Rollout, args: Args
+) -> tuple[Array, list[Episode]]:
+    """`collect_rollout` with `act` in place of the agent's, and then the advantages."""
+    if rollout.obs.shape[2:] != obs.shape[1:]:
+        sizes = args.num_steps, args.num_envs, agent.num_actions
+        fitting = Rollout(*sizes, rollout.obs.device, envs.single_observation_space)
+        rollout.pixels, rollout.obs = fitting.pixels, fitting.obs
+    player: Any = SimpleNamespace(act=act, values=agent.values)
+    played = collect_rollout(envs, obs, player, rollout, replace(args, cuda_graphs=False))
+    rollout.advantages.copy_(estimate_advantages(agent, rollout, args)[0])
+    return played
+
+
+def update(learn: Stage, rollout: Rollout, args: Args) -> dict[str, float]:
+    """The epochs of `update_agent`, with `learn(indices)` as the gradient step."""
+    for _ in range(args.update_epochs if args.mode == "local" else 1):
+        order = torch.randperm(rollout.values.numel()).to(rollout.obs.device)
+        metrics = summarize([learn(part) for part in order.chunk(args.num_minibatches)], rollout)
+        if args.target_kl is not None and metrics["losses/approx_kl"] > args.target_kl:
+            break
+    return metrics
+
+
+# ---- What the bookkeeping needs to know of this script ----
+
 PACKAGES = ("torch", "numpy", "gymnasium", "ale-py", "hivemind")  # whose versions the result gives
+NEVER_RESTORED = (
+    "resume",
+    "evaluate",
+    "config",
+    "preset",
+    "run_dir",
+    "device",
+    "auto_resume",
+    "initial_peers",
+)
+MIGRATIONS: dict[int, Callable[[dict[str, Any], dict[str, Any]], None]] = {}
+
+
+def run_details(args: Args) -> dict[str, Any]:
+    """For run.json. The label stands in the run directory's name."""
+    batch = f"{args.mode}-{args.num_envs}x{args.num_steps}-{args.target_batch_size}"
+    return {"ranks": 1, "label": f"{args.exp_name}-{batch}"}
+
+
+def preset_settings(name: str, settings: dict[str, Any], argv: list[str] | None) -> dict[str, Any]:
+    return PRESETS[name]
 
 
 # ---- Run directory: the same in every script ----
 
-FORMAT_VERSION = 1
-NEVER_RESTORED = ("resume", "evaluate", "config", "preset", "run_dir", "device", "initial_peers")
+FORMAT_VERSION = 2
+SOURCE = Path(__file__).read_bytes()  # as imported: people go on editing while it runs
+STOPS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")]
 
 
 class UserError(Exception):
@@ -1086,55 +1499,102 @@ def user_error(advice: str, *kinds: type[Exception]) -> Iterator[None]:
     try:
         yield
     except kinds as error:
-        raise UserError(f"{advice} ({' '.join(str(error).split())[:250]})") from error
+        raise UserError(f"{advice} ({' '.join(str(error).split())[:300]})") from error
 
 
-def require(args: Args, names: str, rule: str, holds: Callable[[Any], bool]) -> None:
-    for name in names.split():
-        value = getattr(args, name)
-        if value is not None and (value == math.inf or not holds(value)):
-            raise UserError(f"--{name.replace('_', '-')} must be {rule}, not {value}")
+class Console:
+    """Standard error. If that is closed, or Ctrl-C has ended `tee`, the run must still be saved."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stderr, name)
+
+    def write(self, text: str = "") -> None:
+        try:
+            sys.stderr.write(text)
+            sys.stderr.flush()
+        except (AttributeError, OSError, ValueError):
+            sys.stderr = io.StringIO()
+
+    flush = write
+
+
+CONSOLE: Any = Console()
+notify = partial(tqdm.write, file=CONSOLE)  # prints a line above the progress bar
 
 
 class Run:
-    """The run directory, progress bar and stop conditions. `parts` are what a checkpoint holds."""
+    """The run directory, progress bar and stop conditions.
+
+    `parts` are what a checkpoint holds: anything with `state_dict` and `load_state_dict`.
+    A resumed run changes no file until it has made an update.
+    """
 
     def __init__(self, args: Args, **parts: Any) -> None:
-        self.args, self.parts, self.step, self.signal = args, parts, 0, 0
-        self.returns: deque[float] = deque(maxlen=100)
-        game = "".join(c if c.isalnum() or c in "-_." else "-" for c in args.env_id)
-        batch = f"{args.mode}-{args.num_envs}x{args.num_steps}-{args.target_batch_size}"
-        name = f"{game}__{args.exp_name}-{batch}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
+        self.args, self.parts, self.details = args, parts, run_details(args)
+        self.step, self.signal, self.returns = 0, 0, deque[float](maxlen=100)
+        self.cut_short = self.mid_update = self.recorded = False
+        loadable_states(parts)
+        for part in parts.values():
+            for group in part.optimizer.param_groups if isinstance(part, LRScheduler) else ():
+                group.setdefault("initial_lr", group["lr"])  # the mark of a scheduler's group
+        if args.track:
+            with user_error('--track needs: pip install ".[track]" in the checkout', ImportError):
+                self.wandb = importlib.import_module("wandb")
+        game, label = re.sub(r"[^\w.-]", "-", args.env_id), self.details.get("label", args.exp_name)
+        name = f"{game}__{label}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
         self.dir = Path(args.resume or args.run_dir or Path(args.log_dir, name))
-        if args.resume:
-            checkpoint = load_checkpoint(self.dir / "checkpoint.pt", **parts)
-            self.step = checkpoint["global_step"]
-            self.returns.extend(checkpoint["recent_returns"])
-            torch.manual_seed(derive_seeds(args.seed, f"sampling from {self.step}", 1)[0])
-        elif any((self.dir / file).exists() for file in ("config.json", "checkpoint.pt")):
-            raise UserError(f"--run-dir {self.dir} already holds a run; --resume goes on with it")
-        with user_error(f"cannot write to {self.dir}; change --run-dir or --log-dir", OSError):
-            self.dir.mkdir(parents=True, exist_ok=True)
-            (self.dir / "config.json").touch(exist_ok=bool(args.resume))  # one of two racers wins
+        with ExitStack() as stack:
+            with (
+                user_error(f"cannot write to {self.dir}; change --run-dir or --log-dir", OSError),
+                user_error(f"{self.dir} is in use by another process", filelock.Timeout),
+            ):
+                stack.enter_context(filelock.FileLock(self.dir / "run.lock", timeout=0))
+            held = {path.name for path in self.dir.iterdir()}
+            foreign_config = "config.json" in held and "run.json" not in held
+            if not args.resume and (held & {"checkpoint.pt", "result.json"} or foreign_config):
+                raise UserError(f"--run-dir {self.dir} already holds a run; go on with --resume")
+            self.history, self.result, self.changes = self.load() if args.resume else ([], {}, [])
+            self.first_step, self.saved_at = self.step, -math.inf
+            self.history.append(describe_invocation(self.step) | self.details)
+            self.cleanup = stack.pop_all()
+        seed_globals(args.seed, f"training from {self.step}")
+
+    def load(self) -> tuple[list[dict[str, Any]], dict[str, Any], list[str]]:
+        """Returns the earlier invocations, the result if the run has finished, and what changed."""
+        checkpoint = load_checkpoint(self.dir / "checkpoint.pt", **self.parts)
+        self.step = checkpoint["global_step"]
+        self.returns.extend(checkpoint["recent_returns"])
+        torch.manual_seed(derive_seeds(self.args.seed, f"sampling from {self.step}", 1)[0])
+        result = {"finished": self.step >= self.args.total_timesteps, "eval_returns": None}
+        result |= read_json(self.dir / "result.json", missing_ok=True)  # format 1 lacks those two
+        finished = result["finished"] and result.get("steps") == self.step
+        changes = note_changes(self.dir, self.args)
+        return read_history(self.dir), result if finished else {}, changes
 
     def __enter__(self) -> Self:
-        settings = write_json(self.dir / "config.json", asdict(self.args))
-        # purge_step hides what a killed run logged after its last checkpoint.
-        self.writer = SummaryWriter(self.dir, purge_step=self.step + 1, max_queue=1000)
-        self.writer.add_text("hyperparameters", f"```\n{settings}\n```", self.step)
-        in_main = threading.current_thread() is threading.main_thread()
-        stops = (signal.SIGINT, signal.SIGTERM) if in_main else ()
-        self.handlers = {stop: signal.signal(stop, self.on_signal) for stop in stops}
-        self.save()
-        print(f"run directory: {self.dir}", file=sys.stderr)
-        total, pause = self.args.total_timesteps, 0.5 if sys.stderr.isatty() else 60
-        self.bar = tqdm(initial=self.step, total=total, unit="step", mininterval=pause, miniters=1)
-        self.first_step, self.started = self.step, time.monotonic()
+        with self.cleanup as stack:  # undone at once if any of this fails
+            self.handlers = catch_stops(self.on_signal)
+            notify(f"run directory: {self.dir}")
+            pause = 0.5 if sys.stderr.isatty() else 60
+            bar = partial(tqdm, file=CONSOLE, dynamic_ncols=True, mininterval=pause, miniters=1)
+            self.bar = bar(initial=self.step, total=self.args.total_timesteps, unit="step")
+            stack.callback(self.release)
+            for part in self.parts.values():
+                if isinstance(part, torch.optim.Optimizer):
+                    stack.callback(part.register_step_pre_hook(self.on_update).remove)
+            if not self.args.resume:
+                self.record()
+                self.save()
+            self.cleanup = stack.pop_all()
+        self.started = time.perf_counter()
         return self
 
-    def __exit__(self, *_error: object) -> None:
-        self.release()
-        self.writer.close()
+    def __exit__(self, _kind: object, error: object, _traceback: object) -> None:
+        with self.cleanup:
+            crashed = isinstance(error, Exception) and not isinstance(error, FloatingPointError)
+            if crashed and self.step > self.first_step and not self.mid_update:
+                with suppress(Exception):  # the first error is the one to show
+                    self.save()
 
     def release(self) -> None:
         self.bar.close()
@@ -1145,63 +1605,175 @@ class Run:
         self.signal = number
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a second Ctrl-C does not wait
 
+    def on_update(self, *_details: object) -> None:
+        self.mid_update = True  # until `advance`
+
     def continues(self) -> bool:
         """Whether to go on training. Writes a checkpoint when one is due."""
-        if time.monotonic() - self.saved_at >= 60 * self.args.checkpoint_minutes:
+        now = time.perf_counter()
+        if self.step > self.first_step and now - self.saved_at >= 60 * self.args.checkpoint_minutes:
             self.save()
-        in_time = time.monotonic() - self.started < 60 * (self.args.max_minutes or math.inf)
-        return self.step < self.args.total_timesteps and in_time and not self.signal
+        if self.step >= self.args.total_timesteps or (self.result and not self.changes):
+            return False
+        out_of_time = now - self.started >= 60 * (self.args.max_minutes or math.inf)
+        self.cut_short = out_of_time or bool(self.signal)
+        return not self.cut_short
 
     def advance(self, steps: int, episodes: list[Episode]) -> None:
         for offset, episode_return, length in episodes:
-            self.writer.add_scalar("charts/episodic_return", episode_return, self.step + offset)
-            self.writer.add_scalar("charts/episodic_length", length, self.step + offset)
-            self.returns.append(episode_return)
+            scalars = {"charts/episodic_return": episode_return, "charts/episodic_length": length}
+            self.write(scalars, self.step + offset)
+            self.returns.append(float(episode_return))
             self.bar.set_postfix_str(f"return {fmean(self.returns):.1f}", refresh=False)
         self.step += steps
+        self.mid_update = False
         self.bar.update(steps)
 
     def log(self, scalars: dict[str, float]) -> None:
-        rate = (self.step - self.first_step) / (time.monotonic() - self.started)
-        for tag, value in (scalars | {"charts/SPS": rate}).items():
-            if not math.isfinite(value):
-                raise FloatingPointError(f"{tag} is non-finite at step {self.step}")
-            self.writer.add_scalar(tag, value, self.step)
+        rate = (self.step - self.first_step) / (time.perf_counter() - self.started)
+        self.write(scalars | {"charts/SPS": rate}, self.step)
+
+    def write(self, scalars: dict[str, float], step: int) -> None:
+        for tag, value in scalars.items():
+            self.writer.add_scalar(tag, value, step)
+        if scalars and self.args.track:
+            self.tracker.log(scalars | {"global_step": step})
+
+    @cached_property
+    def writer(self) -> SummaryWriter:
+        if self.args.track:
+            identity = sha256(json.dumps(self.history[0]).encode()).hexdigest()[:16]
+            place = dict(project=self.args.wandb_project_name, entity=self.args.wandb_entity)
+            with user_error("--track cannot start; see `wandb login`", self.wandb.Error):
+                tracker = self.wandb.init(**place, name=self.dir.name, id=identity, resume="allow")
+            self.tracker = self.cleanup.enter_context(tracker)
+            self.tracker.config.update(asdict(self.args), allow_val_change=True)
+            self.tracker.define_metric("*", step_metric="global_step")
+        # purge_step hides what a killed run logged after its last checkpoint.
+        writer = SummaryWriter(self.dir, purge_step=self.first_step + 1, max_queue=1000)
+        self.cleanup.callback(writer.close)
+        return writer
 
     def save(self) -> None:
         self.writer.flush()
         save_checkpoint(self.dir / "checkpoint.pt", self.step, list(self.returns), **self.parts)
-        self.saved_at = time.monotonic()
+        if not self.recorded:
+            self.record()
+        self.saved_at = time.perf_counter()
+
+    def record(self) -> None:
+        """Write down what is training the run now. An earlier, other script keeps its text."""
+        agent, script = self.parts["agent"], self.dir / "script.py"
+        self.history[-1]["device"] = str(next(agent.parameters()).device)
+        self.history[-1]["precision"] = "bfloat16" if getattr(agent, "mixed", False) else "float32"
+        write_json(self.dir / "run.json", {"invocations": self.history})
+        if script.exists() and script.read_bytes() != SOURCE:
+            digest = sha256(script.read_bytes()).hexdigest()
+            script.replace(script.with_stem(f"script-{digest[:8]}"))
+        write_whole(script, lambda file: file.write(SOURCE))
+        settings = write_json(self.dir / "config.json", asdict(self.args))
+        self.writer.add_text("hyperparameters", f"```\n{settings}\n```", self.step)
+        (self.dir / "result.json").unlink(missing_ok=True)
+        self.recorded = True
 
     def finish(
-        self, evaluate: Callable[[], list[tuple[float, int]]], swarm: Swarm
+        self, evaluate: Callable[[], list[tuple[float, int]]], *extras: Any, **named: Any
     ) -> dict[str, Any]:
-        """Save; then exit if a signal asked for it, or evaluate and return the result."""
-        seconds = time.monotonic() - self.started
+        """Save; then exit if a signal asked for it, or evaluate and return the result.
+
+        The `result()` of each further argument is added to it.
+        """
+        if self.result and self.step == self.first_step and not self.cut_short:
+            self.release()
+            notify("this run has finished; --evaluate plays it, and more steps extend it")
+            return self.result
+        seconds = time.perf_counter() - self.started
         training = {
             "seconds": seconds,
             "steps_per_second": (self.step - self.first_step) / seconds or None,
             "train_return_mean": fmean(self.returns) if self.returns else None,
             "run_dir": str(self.dir),
-        } | swarm.result()
+            "finished": False,  # not before the evaluation has ended
+        }
+        for extra in (*extras, *named.values()):
+            training |= extra.result()
         self.save()
         write_json(self.dir / "result.json", make_result(self.step, []) | training)
         self.release()
-        swarm.link.leave()
         if self.signal:
             script = ["python", sys.argv[0]] if sys.argv[0].endswith(".py") else sys.argv[:1]
             command = shlex.join([*script, "--resume", str(self.dir)])
-            print(f"stopped at step {self.step}; go on with: {command}", file=sys.stderr)
+            notify(f"stopped at step {self.step}; go on with: {command}")
             raise SystemExit(128 + self.signal)
-        result = make_result(self.step, evaluate()) | training
+        result: dict[str, Any] = make_result(self.step, evaluate()) | training
+        result["finished"] = not self.cut_short
         write_json(self.dir / "result.json", result)
-        for name in ("return_mean", "return_std", "length_mean") if result["eval_episodes"] else ():
-            self.writer.add_scalar(f"eval/{name}", result[f"eval_{name}"], self.step)
+        names = ("return_mean", "return_std", "length_mean") if result["eval_episodes"] else ()
+        self.write({f"eval/{name}": result[f"eval_{name}"] for name in names}, self.step)
         return result
+
+
+def catch_stops(handler: Callable[[int, Any], None]) -> dict[signal.Signals, Any]:
+    """Send the stop signals to `handler`, and return their old handlers."""
+    old = {}
+    for stop in STOPS if threading.current_thread() is threading.main_thread() else ():
+        under_nohup = stop.name == "SIGHUP" and signal.getsignal(stop) == signal.SIG_IGN
+        old[stop] = signal.signal(stop, signal.SIG_IGN if under_nohup else handler)
+    return {stop: previous or signal.SIG_DFL for stop, previous in old.items()}
+
+
+def seed_globals(seed: int, purpose: str) -> None:
+    """Seed the generators of `random` and NumPy, which people's environments and edits use."""
+    python_seed, numpy_seed = derive_seeds(seed, f"globals for {purpose}", 2)
+    random.seed(python_seed)
+    np.random.seed(numpy_seed)
+
+
+def describe_invocation(step: int) -> dict[str, Any]:
+    status = ""
+    with suppress(OSError, subprocess.SubprocessError):  # there is no git, or no repository
+        git = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch"]
+        output = subprocess.run(git, cwd=Path(__file__).parent, capture_output=True, timeout=30)
+        status = output.stdout.decode(errors="replace")
+    commit = re.match(r"# branch\.oid (\w+)", status)
+    return {
+        "command": shlex.join(sys.argv),
+        "time": datetime.now().astimezone().isoformat(),
+        "first_step": step,
+        "script": Path(__file__).name,
+        "script_sha256": sha256(SOURCE).hexdigest(),
+        "git_commit": commit and commit[1],
+        "git_dirty": commit and any(not line.startswith("#") for line in status.splitlines()),
+    }
+
+
+def read_history(directory: Path) -> list[dict[str, Any]]:
+    return list(read_json(directory / "run.json", missing_ok=True).get("invocations", []))
+
+
+def note_changes(directory: Path, args: Args) -> list[str]:
+    """Tell the user how the script and the settings differ from a saved run's, and return that."""
+    script, config = directory / "script.py", directory / "config.json"
+    if script.exists() and script.read_bytes() != SOURCE:
+        command = shlex.join([f"PYTHONPATH={Path(__file__).parent}", "python", str(script)])
+        notify(f"notice: this script differs from the run's own; to use that one: env {command}")
+    now, then = asdict(args), read_config(config) if config.exists() else {}
+    changes = [f"{flag(n)} was {old!r}, now {now[n]!r}" for n, old in then.items() if now[n] != old]
+    for invocation in read_history(directory)[-1:]:
+        files, earlier = run_details(args).get("files", {}), invocation.get("files", {})
+        edited = [name for name in files if earlier.get(name, files[name]) != files[name]]
+        changes += [f"the content of {flag(name)} has changed" for name in edited]
+    for change in changes:
+        notify(f"notice: {change}")
+    return changes
 
 
 def make_result(step: int, episodes: list[tuple[float, int]]) -> dict[str, Any]:
     returns, lengths = np.reshape(episodes, (-1, 2)).T
+    versions = {"python": platform.python_version()}
+    for package in PACKAGES:
+        with suppress(PackageNotFoundError):
+            versions[package] = version(package)
     return {
         "steps": step,
         "seconds": None,
@@ -1210,17 +1782,23 @@ def make_result(step: int, episodes: list[tuple[float, int]]) -> dict[str, Any]:
         "eval_return_std": float(returns.std()) if episodes else None,
         "eval_length_mean": float(lengths.mean()) if episodes else None,
         "eval_episodes": len(episodes),
-        "versions": {"python": platform.python_version()} | {p: version(p) for p in PACKAGES},
+        "eval_returns": returns.tolist(),
+        "finished": True,
+        "versions": versions,
     }
 
 
 def write_whole(path: Path, write: Callable[[IO[bytes]], object]) -> None:
-    """Whenever the process dies, `path` is the old file or the new one."""
-    with open(temporary := path.with_suffix(".tmp"), "wb") as file:
-        write(file)
-        file.flush()
-        os.fsync(file.fileno())
-    temporary.replace(path)
+    """Whenever the process dies or the disk fills, `path` is the old file or the new one."""
+    temporary = path.with_suffix(".tmp")
+    try:
+        with open(temporary, "wb") as file:
+            write(file)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
 
 
 def write_json(path: Path, content: dict[str, Any]) -> str:
@@ -1229,25 +1807,67 @@ def write_json(path: Path, content: dict[str, Any]) -> str:
     return text
 
 
+def read_json(path: Path, missing_ok: bool = False) -> dict[str, Any]:
+    with user_error(f"cannot read {path}", OSError, ValueError, RecursionError):
+        content = {} if missing_ok and not path.exists() else json.loads(path.read_bytes())
+    if not isinstance(content, dict):
+        raise UserError(f'{path} must hold a JSON object, such as {{"seed": 2}}')
+    return content
+
+
+def loadable_states(parts: dict[str, Any]) -> dict[str, Any]:
+    """The parts' states, on the CPU. One that could be saved but never loaded is refused."""
+    states = {}
+    for name, part in parts.items():
+        advice = f"cannot save {name}: its state_dict() must be tensors and plain Python values"
+        with user_error(advice, Exception), io.BytesIO() as trial:
+            states[name] = tree_map_only(Tensor, Tensor.cpu, part.state_dict())
+            torch.save(tree_map_only(Tensor, lambda _: None, states[name]), trial)
+            torch.load(io.BytesIO(trial.getvalue()), weights_only=True)
+    return states
+
+
 def save_checkpoint(path: Path, step: int, returns: list[float], **parts: Any) -> None:
-    if not all(weights.isfinite().all() for weights in parts["agent"].parameters()):
-        raise FloatingPointError(f"the weights are non-finite at step {step}")
+    networks = nn.ModuleList(part for part in parts.values() if isinstance(part, nn.Module))
+    if not all(weights.isfinite().all() for weights in networks.parameters()):
+        raise FloatingPointError(f"non-finite weights at step {step}")
     header = {"format_version": FORMAT_VERSION, "global_step": step, "recent_returns": returns}
-    states = {name: part.state_dict() for name, part in parts.items()}
-    on_cpu = tree_map_only(Tensor, Tensor.cpu, states)  # so that it loads on any machine
-    write_whole(path, lambda file: torch.save(header | on_cpu, file))
+    checkpoint = header | loadable_states(parts)
+    write_whole(path, lambda file: torch.save(checkpoint, file))
 
 
 def load_checkpoint(path: Path, **parts: Any) -> dict[str, Any]:
-    with user_error(f"cannot load {path}; use the script and settings that wrote it", Exception):
-        checkpoint: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
-        if checkpoint["format_version"] != FORMAT_VERSION:
+    """Load `parts`, and return the rest. The file is mapped, so a replay is not held twice."""
+    advice = f"cannot load {path}; use the script (script.py there) and settings that wrote it"
+    with user_error(advice, Exception):
+        checkpoint: dict[str, Any] = torch.load(path, "cpu", weights_only=True, mmap=True)
+        if checkpoint["format_version"] not in range(1, FORMAT_VERSION + 1):
             raise ValueError(f"its format is {checkpoint['format_version']}, not {FORMAT_VERSION}")
+    if missing := ", ".join(name for name in parts if name not in checkpoint):
+        raise UserError(f"cannot resume from {path}: it holds no {missing}; --evaluate plays it")
+    with user_error(advice, Exception):
+        if checkpoint["format_version"] in MIGRATIONS:
+            MIGRATIONS[checkpoint["format_version"]](checkpoint, parts)
         for name, part in parts.items():
-            if isinstance(part, torch.optim.Optimizer):  # keep its moments, but today's settings
-                checkpoint[name]["param_groups"] = part.state_dict()["param_groups"]
-            part.load_state_dict(checkpoint.pop(name))
+            if isinstance(part, torch.optim.Optimizer):
+                load_optimizer(part, checkpoint.pop(name))
+            else:
+                part.load_state_dict(checkpoint.pop(name))
     return checkpoint
+
+
+def load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    """Take the saved moments, but keep today's settings, except a rate that a scheduler set."""
+    groups = optimizer.state_dict()["param_groups"]
+    if sum(len(group["params"]) for group in saved["param_groups"]) != len(weights_of(optimizer)):
+        raise ValueError("its optimizer trained other weights")
+    for group, old in zip(groups, saved["param_groups"], strict=False):
+        if "initial_lr" in old and "initial_lr" in group:
+            group["lr"] = float(old["lr"])
+    optimizer.load_state_dict({"state": copy.deepcopy(saved["state"]), "param_groups": groups})
+    for weights, state in optimizer.state.items():
+        if state.get("exp_avg", weights).shape != weights.shape:  # fused Adam would crash
+            raise ValueError("its optimizer trained other weights")
 
 
 def recording(directory: Path | None, fps: float) -> AbstractContextManager[Any]:
@@ -1259,7 +1879,7 @@ def recording(directory: Path | None, fps: float) -> AbstractContextManager[Any]
     return imageio.get_writer(path, fps=fps, macro_block_size=2)
 
 
-# ---- Command line ----
+# ---- Settings and the command line: the same in every script ----
 
 
 @dataclass(frozen=True)
@@ -1272,56 +1892,156 @@ class Command(Args):
     """train nothing: play the policy of the run in this directory"""
 
 
-def read_config(path: Path) -> dict[str, Any]:
-    with user_error(f"cannot read settings from {path}", OSError, ValueError):
-        config = json.loads(path.read_bytes())
-    if not isinstance(config, dict):
-        raise UserError(f'{path} must hold a JSON object, such as {{"seed": 2}}')
-    settings, types = {}, get_type_hints(Command)
-    for name, value in config.items():
-        if name not in types:
-            raise UserError(f"{path}: unknown setting {name!r}; see --help, and write _ for -")
-        settings[name] = tuple(value) if isinstance(value, list) else value
-        with user_error(f"{path}: {name} cannot be {value!r}", typeguard.TypeCheckError):
-            typeguard.check_type(settings[name], types[name])
-    return {name: value for name, value in settings.items() if name not in NEVER_RESTORED}
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def require(args: Args, names: str, rule: str, holds: Callable[[Any], bool]) -> None:
+    for name in names.split():
+        value = getattr(args, name)
+        if value is not None and (value == math.inf or not holds(value)):
+            raise UserError(f"{flag(name)} must be {rule}, not {value}")
+
+
+def check_settings(args: Args) -> None:
+    """Hold each field to its annotation. What is plainly meant is taken, as is 1e6 for a count."""
+    for setting in fields(args):
+        value = checked(setting.type, getattr(args, setting.name), flag(setting.name))
+        object.__setattr__(args, setting.name, value)
+    require(args, "auto_resume", "given with --run-dir", lambda on: not on or bool(args.run_dir))
+
+
+def checked(hint: Any, value: Any, name: str) -> Any:
+    def rule(hint: Any) -> str:  # the words in an annotation: its range, or its choices
+        return hint if type(hint) is str else " or ".join(filter(None, map(rule, get_args(hint))))
+
+    given = os.fspath(value) if isinstance(value, os.PathLike) else value
+    try:
+        result = validator(hint).validate_python(given)
+        if not isinstance(value, str) or not isinstance(result, int | float):
+            return result
+        problem = "cannot be text"
+    except pydantic.ValidationError as error:
+        problem = f"must be {rule(hint)}" if rule(hint) else error.errors()[0]["msg"].lower()
+    raise UserError(f"{name}: {problem}; it is {reprlib.repr(value)}")
+
+
+@cache
+def validator(hint: Any) -> pydantic.TypeAdapter[Any]:
+    return pydantic.TypeAdapter(hint, config={"allow_inf_nan": False})
+
+
+def read_config(path: Path, argv: list[str] | None = None) -> dict[str, Any]:
+    config, hints = read_json(path), get_type_hints(Command, include_extras=True)
+    if unknown := [name for name in config if name not in hints]:
+        raise UserError(f"{path}: unknown setting {unknown[0]!r}; see --help, and write _ for -")
+    names = [name for name in config if name not in NEVER_RESTORED]
+    settings = {name: checked(hints[name], config[name], f"{path}: {name}") for name in names}
+    if "resume" in config and "run_dir" in config:  # a run wrote it, with its preset applied
+        return {"legacy_env": True} | settings  # runs of format 1 lack that key
+    return read_preset(config.get("preset"), settings, argv) | settings
+
+
+def read_preset(name: Any, settings: dict[str, Any], argv: list[str] | None) -> dict[str, Any]:
+    if name and str(name) not in PRESETS:
+        raise UserError(f"--preset must be one of {', '.join(PRESETS)}, not {name!s:.40}")
+    return preset_settings(name, settings, argv) if name else {}
+
+
+def with_saved_settings(args: Args) -> Args:
+    """Settle --auto-resume. When Python code resumes, what it left at the default is restored."""
+    if args.auto_resume and Path(args.run_dir or "", "checkpoint.pt").exists():
+        args = replace(args, resume=args.run_dir, run_dir=None, auto_resume=False)
+    if not args.resume or isinstance(args, Command):
+        return args
+    saved, defaults = read_config(Path(args.resume, "config.json")), Args()
+    restored = {n: old for n, old in saved.items() if vars(args)[n] == vars(defaults)[n] != old}
+    if restored:
+        notify(f"notice: going on with the run's own settings, not the defaults: {restored}")
+    return replace(args, **restored)
 
 
 def parse_args(argv: list[str] | None = None) -> Command:
     """Later wins: defaults, the saved config, --config, --preset, the other flags."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for flag in ("--resume", "--evaluate", "--config", "--preset"):
-        parser.add_argument(flag, nargs="?")
+    for name in ("resume", "evaluate", "config", "preset", "run_dir"):
+        parser.add_argument(flag(name), f"--{name}", nargs="?")
+    parser.add_argument("--auto-resume", "--auto_resume", action=argparse.BooleanOptionalAction)
     first = parser.parse_known_args(argv)[0]
-    settings: dict[str, Any] = {}
-    if saved := first.resume or first.evaluate:
-        settings |= read_config(Path(saved, "config.json"))
+    saved = first.resume or first.evaluate
+    if first.auto_resume and first.run_dir and Path(first.run_dir, "checkpoint.pt").exists():
+        saved = first.run_dir
+    settings = read_config(Path(saved, "config.json")) if saved else {}
     if first.evaluate and settings.get("eval_episodes") == 0:  # that 0 was meant for training
         del settings["eval_episodes"]
     if first.config:
-        settings |= read_config(Path(first.config))
-    if first.preset and first.preset not in PRESETS:
-        raise UserError(f"--preset must be one of {', '.join(PRESETS)}, not {first.preset}")
+        settings |= read_config(Path(first.config), argv)
+    settings |= read_preset(first.preset, settings, argv)
+
     defaults = Command()
-    vars(defaults).update(settings | PRESETS.get(first.preset, {}))  # checked with the flags, below
-    title = (__doc__ or "").partition("\n")[0]
-    about = f"{title} Presets: {', '.join(PRESETS)}."
-    args = tyro.cli(Command, args=argv, default=defaults, description=about)
+    undecided = {setting.name: None for setting in fields(Command) if setting.default is None}
+    vars(defaults).update(undecided | settings)  # checked together with the flags, below
+    about = f"{(__doc__ or ' ').splitlines()[0]} Presets: {', '.join(PRESETS)}."
+    registry = tyro.constructors.ConstructorRegistry()
+    registry.primitive_rule(read_flag)
+    args = tyro.cli(Command, args=argv, default=defaults, description=about, registry=registry)
     if sum(place is not None for place in (args.resume, args.evaluate, args.run_dir)) > 1:
         raise UserError("give only one of --resume, --evaluate and --run-dir")
     return args
 
 
+def read_flag(kind: tyro.constructors.PrimitiveTypeInfo) -> Any:
+    """How tyro reads a whole number, which may be written 1e6, and a dictionary, which is JSON."""
+
+    def read(words: list[str]) -> Any:
+        if kind.type is int:
+            return int(words[0]) if words[0].isdigit() else float(words[0])
+        with user_error("""a dictionary is JSON, as in '{"a": 1}'""", ValueError, RecursionError):
+            return json.loads(words[0])
+
+    base = kind.type_origin or kind.type
+    if base not in (int, dict):
+        return None
+    spec = partial(tyro.constructors.PrimitiveConstructorSpec, 1, "INT" if base is int else "JSON")
+    return spec(read, lambda value: isinstance(value, base), lambda value: [json.dumps(value)])
+
+
+def report(error: BaseException) -> int | None:
+    """Tell the user what went wrong, and return the exit status; or None, for a bug."""
+    message, status = None, 1
+    if isinstance(error, UserError | FloatingPointError | ChildProcessError):
+        message, status = str(error), 2 if isinstance(error, UserError) else 1
+    elif disk_is_full(error):
+        message = "no space left on the disk; the last checkpoint stays, so make room and go on"
+    elif isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+        message, status = "no room in memory; lower the sizes that you set", 2
+    if message:
+        notify(f"error: {message}")
+        return status
+    return 130 if isinstance(error, KeyboardInterrupt) else None
+
+
+def disk_is_full(error: BaseException | None) -> bool:
+    full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return error is not None and (full or disk_is_full(error.__context__))  # torch.save wraps it
+
+
+def execute(args: Command) -> dict[str, Any]:
+    if args.device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or Adam's step would start CUDA
+    show = threading.excepthook  # TensorBoard's thread would add a traceback to `report`'s line
+    threading.excepthook = lambda failure: disk_is_full(failure.exc_value) or show(failure)
+    return evaluate_saved(Path(args.evaluate), args) if args.evaluate else train(args)
+
+
 def main(argv: list[str] | None = None) -> None:
     try:
-        args = parse_args(argv)
-        result = evaluate_saved(Path(args.evaluate), args) if args.evaluate else train(args)
-        print(json.dumps(result))
-    except (UserError, FloatingPointError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, UserError) else 1)
-    except KeyboardInterrupt:
-        sys.exit(130)
+        print(json.dumps(execute(parse_args(argv))))
+    except (Exception, KeyboardInterrupt) as error:
+        status = report(error)
+        if status is None:
+            raise
+        sys.exit(status)
 
 
 if __name__ == "__main__":

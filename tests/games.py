@@ -5,6 +5,7 @@ Image (pictures and buttons), Discrete (vectors and buttons) and Box (vectors an
 """
 
 import os
+import random
 import time
 from pathlib import Path
 
@@ -110,6 +111,18 @@ class Buggy(Game):
         if self.lifetime > 40 and os.environ.get("GAME_BUGGY_RANK") == os.environ.get("PMI_RANK"):
             raise ZeroDivisionError("a bug in the game")
         return 1.0, self.steps == 4, False
+
+
+class Broken(Game):
+    def play(self, right):
+        return 1 / 0
+
+
+class GlobalDice(Game):
+    """Pays from the global generators."""
+
+    def play(self, right):
+        return np.random.random() + 10 * random.randrange(10**6), True, False
 
 
 class Blind(Counter):

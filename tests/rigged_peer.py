@@ -12,7 +12,7 @@ from hivemind.averaging.allreduce import AllReduceRunner
 import ppo_atari_hivemind as script
 
 rig = os.environ["PEER_RIG"].split()
-join, collect, average = script.Swarm.join, script.collect, script.Link.average
+join, collect, average = script.Swarm.join, script.collect_rollout, script.Link.average
 send = AllReduceRunner._generate_input_for_peer
 
 
@@ -24,8 +24,8 @@ def join_and_wait(swarm):
         swarm.announce(playing=True)
 
 
-def collect_and_record(envs, obs, agent, act, rollout, args):
-    played = collect(envs, obs, agent, act, rollout, args)
+def collect_and_record(envs, obs, agent, rollout, args):
+    played = collect(envs, obs, agent, rollout, args)
     batch = rollout.minibatch(torch.arange(rollout.values.numel()))
     torch.save((agent.state_dict(), batch), Path(args.run_dir, "played.pt"))
     return played
@@ -48,12 +48,17 @@ async def send_half_and_die(runner, peer_index):
 
 
 script.Swarm.join = join_and_wait
-if not {"slow", "eager"} & set(rig):  # always wait, so that the clock does not decide who plays
+if "lockstep" in rig:  # always wait, so that the clock does not decide who plays
     script.Swarm.pace = property(lambda swarm: 0.0, lambda swarm, seconds: None)
+if "deaf" in rig:  # no state can be had while this file exists
+    download = script.Link.download
+    script.Link.download = lambda link: (
+        None if Path(os.environ["DEAF"]).exists() else download(link)
+    )
 if "record" in rig:
-    script.collect = collect_and_record
+    script.collect_rollout = collect_and_record
 if "slow" in rig:
-    script.collect = collect_slowly
+    script.collect_rollout = collect_slowly
 if "poison" in rig:
     script.Link.average = average_with_poison
 if "die" in rig:

@@ -8,6 +8,7 @@ import runpy
 import subprocess
 import sys
 import tempfile
+import textwrap
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,8 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 ROOT = Path(__file__).resolve().parents[1]
+FOREVER = 10**9
+NO_STEP = "--total-timesteps", FOREVER, "--max-minutes", 1e-12, "--device", "cpu"  # load, then save
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,17 @@ class Script:
     def train(self, directory, *flags, game="Counter", steps=64, **options):
         return self.run(*self.flags(game, steps), "--run-dir", directory, *flags, **options)
 
+    def edited(self, folder, code):
+        """A program that runs `code` on the module, as `script`, and then its command line."""
+        path = Path(folder, "edited.py")
+        path.write_text(f"import {self.name} as script\n{textwrap.dedent(code)}\nscript.main()\n")
+        return path
+
+    def train_here(self, directory, *flags, game="Counter", steps=64):
+        """`train`, in this process, so that a test can patch the module."""
+        place = "--resume" if Path(directory, "checkpoint.pt").exists() else "--run-dir"
+        return self.module.train(self.args(*self.flags(game, steps), place, directory, *flags))
+
     def args(self, *flags):
         return self.module.parse_args([str(flag) for flag in flags])
 
@@ -63,12 +77,12 @@ SCRIPTS = [
     HIVE := Script("ppo_atari_hivemind", "Image", f"{PPO.tiny} {SWARM}", "--num-steps"),
     BDQ := Script("bdq_bipedal", "Box", f"{REPLAY} --num-envs 2", "--buffer-size"),
     TRPO := Script("trpo_mpi", "Box", ROLLOUT, "--num-steps"),
-    DQN := Script("dqn_factory", "Discrete", REPLAY, "--buffer-size"),
+    DQN := Script("dqn_factory", "Discrete", f"{REPLAY} --exploration-fraction 1", "--buffer-size"),
 ]
 
 # Importing torch takes seconds, so most processes are forked from one that has done that alone.
 FORKS = multiprocessing.get_context("forkserver")
-PRELOADED = "torch._dynamo tests.scripts tyro gymnasium imageio ale_py cv2 hivemind"
+PRELOADED = "torch._dynamo tests.scripts tyro gymnasium imageio pydantic joblib ale_py cv2 hivemind"
 FORKS.set_forkserver_preload(PRELOADED.split())
 
 
@@ -193,3 +207,11 @@ def same(a, b):
     if isinstance(a, dict):
         return a.keys() == b.keys() and all(same(a[key], b[key]) for key in a)
     return torch.equal(a, b) if isinstance(a, torch.Tensor) else a == b
+
+
+def contents(directory):
+    return {path.name: path.read_bytes() for path in directory.iterdir() if path.is_file()}
+
+
+def start_forever(script, run, *flags, game="Counter", **options):
+    return script.start(*script.flags(game, FOREVER), "--run-dir", run, *flags, **options)

@@ -4,6 +4,7 @@ import math
 import os
 import signal
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -273,6 +274,43 @@ def test_the_best_policy_is_kept_across_a_resume_and_played_at_the_end(tmp_path,
     assert best["global_step"] == 200 and all(same(best["agent"], weights[i]) for i in (1, 3, 5))
     assert same(weights[6], checkpoint(tmp_path)["agent"]) and not same(weights[6], weights[1])
     assert len(set(purposes)) == 5  # so no choice was made on the closing evaluation's seeds
+
+
+def lever_game(best):
+    return with_spaces(f"Lever{best + 1}", VECTOR, spaces.Box(-1, 1, (1,)), best)
+
+
+def test_a_best_policy_from_another_task_must_compete_on_this_one(tmp_path):
+    args = replace(SMALL, bins=2, gamma=0, buffer_size=32, total_timesteps=200)
+    first = bdq.train(replace(args, env_id=lever_game(1), run_dir=str(tmp_path)))
+    other = with_spaces("Other", VECTOR, spaces.Box(-1, 1, (1,)), best=-2)  # its best score is -1
+    second = bdq.train(replace(args, env_id=other, resume=str(tmp_path), total_timesteps=600))
+    assert (first["eval_return_mean"], second["eval_return_mean"]) == (0, -1)
+
+
+@pytest.mark.parametrize("stop", ["max-minutes", "signal"])
+def test_the_last_policy_competes_however_training_ends(tmp_path, monkeypatch, stop):
+    def advance_and_stop(run, *arguments):
+        advance(run, *arguments)
+        if run.step == 4:  # a poor best, which no later period replaces
+            run.parts["agent"].advantage_bias.data[..., 0] = 1
+            assert bdq.keep_if_best(run.parts["agent"], run, args) == -2
+        if run.step == 600:
+            run.signal = 15 * (stop == "signal")
+            run.started -= 3600
+
+    advance = bdq.Run.advance
+    monkeypatch.setattr(bdq.Run, "advance", advance_and_stop)
+    args = replace(SMALL, env_id=lever_game(1), bins=2, gamma=0, max_minutes=60)
+    with pytest.raises(SystemExit) if stop == "signal" else nullcontext():
+        bdq.train(replace(args, run_dir=str(tmp_path)))
+    assert bdq.evaluate_saved(tmp_path, args)["eval_return_mean"] == 0
+
+
+def test_the_reward_floor_is_seen_by_the_learner_only(tmp_path):
+    BDQ.train_here(tmp_path, "--min-reward", -0.25, game="Fork")
+    assert set(checkpoint(tmp_path)["replay"]["rows"][:, 4].tolist()) == {-0.25, 0, 1}
+    assert set(curve(tmp_path, "charts/episodic_return")[1]) == {-1, 0, 1}
 
 
 @pytest.mark.parametrize(

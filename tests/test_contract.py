@@ -16,54 +16,21 @@ import torch
 
 from tests.scripts import (
     BDQ,
+    DQN,
+    FOREVER,
+    NO_STEP,
     ROOT,
-    SCRIPTS,
     TRPO,
     Process,
     checkpoint,
+    contents,
     curve,
     events,
     same,
     saved_step,
+    start_forever,
     strict_json,
 )
-
-FOREVER = 10**9
-
-
-@pytest.fixture(scope="module", params=SCRIPTS, ids=str)
-def script(request):
-    return request.param
-
-
-@pytest.fixture(scope="module")
-def finished(script, tmp_path_factory):
-    """One run of 64 steps by plain `python`, in the default place. Tests must not change it."""
-    cwd = tmp_path_factory.mktemp("home")
-    process = script.run(*script.flags(), "--seed", 0, cwd=cwd, launcher=[sys.executable])
-    assert process.status == 0, process.stderr
-    (process.dir,) = (cwd / "runs").iterdir()
-    return process
-
-
-@pytest.fixture
-def saved(finished, tmp_path):
-    """A copy of that run's directory."""
-    return shutil.copytree(finished.dir, tmp_path / "saved")
-
-
-@pytest.fixture
-def run(tmp_path):
-    return tmp_path / "run"
-
-
-def contents(directory):
-    return {path.name: path.read_bytes() for path in directory.iterdir() if path.is_file()}
-
-
-def start_forever(script, run, *flags, game="Counter", **options):
-    return script.start(*script.flags(game, FOREVER), "--run-dir", run, *flags, **options)
-
 
 # ---- The run directory ----
 
@@ -76,7 +43,7 @@ def test_the_run_directory_is_named_and_holds_every_setting(script, finished):
     assert config.keys() >= {field.name for field in dataclasses.fields(script.module.Args)}
     assert config["total_timesteps"] == 64
     saved = checkpoint(finished.dir)
-    assert (saved["format_version"], saved["global_step"]) == (1, 64)
+    assert (saved["format_version"], saved["global_step"]) == (2, 64)
     assert all(isinstance(weights, torch.Tensor) for weights in saved["agent"].values())
 
 
@@ -85,6 +52,7 @@ def test_the_result_is_the_only_output_and_progress_goes_to_stderr(finished):
     assert result == strict_json((finished.dir / "result.json").read_text())
     assert (result["steps"], result["eval_episodes"]) == (64, 2)
     assert (result["eval_return_mean"], result["eval_return_std"]) == (10, 0)
+    assert (result["eval_returns"], result["finished"]) == ([10, 10], True)
     assert result["steps_per_second"] == pytest.approx(64 / result["seconds"])
     assert result["versions"]["torch"] == torch.__version__
     assert len(finished.stdout.splitlines()) == 1
@@ -158,59 +126,12 @@ def test_a_copy_of_the_script_trains_resumes_and_evaluates_under_its_own_name(sc
     assert Process(idea, "--evaluate", run).wait().result["eval_return_mean"] == 10
 
 
-# ---- Settings ----
-
-
-def test_later_settings_win(script, saved, tmp_path):
-    preset, settings = next(iter(script.module.PRESETS.items()))
-    name = next(name for name, value in settings.items() if type(value) in (int, float))
-    value = settings[name]
-    other, typed = (value + 1, value + 2) if type(value) is int else (0.25, 0.75)
-    config = tmp_path / "mine.json"
-    config.write_text(json.dumps({name: other, "seed": 7}))
-
-    assert script.args("--resume", saved).total_timesteps == 64
-    assert script.args("--resume", saved, "--config", config).seed == 7
-    assert getattr(script.args("--config", config), name) == other
-    assert getattr(script.args("--preset", preset, "--config", config), name) == value
-    args = script.args(f"--{name}", typed, f"--preset={preset}", "--config", config)
-    assert (getattr(args, name), args.seed) == (typed, 7)
-
-
-def test_actions_and_places_are_never_restored(script, tmp_path):
-    places = dict.fromkeys(["resume", "evaluate", "config", "preset", "run_dir"], "elsewhere")
-    (tmp_path / "config.json").write_text(json.dumps(places | {"device": "cuda:7"}))
-    args = script.args("--config", tmp_path / "config.json")
-    assert "elsewhere" not in vars(args).values() and args.device == "auto"
-
-
-def test_a_saved_config_repeats_the_run(script, finished, run):
-    flags = ["--config", finished.dir / "config.json", "--run-dir", run, "--device", "cpu"]
-    assert script.run(*flags).status == 0
-    assert same(checkpoint(run), checkpoint(finished.dir))
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
-def test_a_config_is_read_as_editors_save_it(script, tmp_path, encoding):
-    text = '{\r\n\t"exp_name": "café",\r\n\t"gamma": 1\r\n}\r\n\r\n'
-    (tmp_path / "mine.json").write_bytes(text.encode(encoding))
-    args = script.args("--config", tmp_path / "mine.json")
-    assert (args.exp_name, args.gamma) == ("café", 1)
-
-
-def test_help_shows_every_flag(script):
-    process = script.run("--help")
-    assert process.status == 0
-    for field in dataclasses.fields(script.module.Command):
-        assert f"--{field.name.replace('_', '-')}" in process.stdout
-
-
 # ---- Resume and stop ----
 
 
 def test_resume_restores_every_part(script, saved):
     before = checkpoint(saved)
-    result = script.run("--resume", saved, "--device", "cpu").result
+    result = script.run("--resume", saved, *NO_STEP).result
     assert (result["steps"], result["steps_per_second"]) == (64, None)
     after = checkpoint(saved)
     del before["optimizer"]["param_groups"], after["optimizer"]["param_groups"]  # these are Args
@@ -231,8 +152,9 @@ def test_a_larger_total_extends_a_run(script, saved):
 def test_schedules_go_on_as_in_an_unbroken_run(script, saved, run):
     assert script.run("--resume", saved, "--total-timesteps", 128).status == 0
     assert script.train(run, steps=128).status == 0
-    for tag in {"charts/learning_rate", "charts/epsilon"} & set(events(run).Tags()["scalars"]):
-        assert curve(saved, tag)[1][4:] == curve(run, tag)[1][4:] != []
+    tag = "charts/epsilon" if script in (BDQ, DQN) else "charts/learning_rate"
+    resumed, unbroken = (curve(directory, tag)[1][4:] for directory in (saved, run))
+    assert resumed == unbroken and len(set(unbroken)) == 4  # it is still falling
 
 
 def test_flags_typed_on_resume_reach_the_optimiser(script, saved):
@@ -251,15 +173,17 @@ def test_curves_do_not_double_back_after_a_lost_stretch(script, saved):
     assert steps == sorted(set(steps)) and len(steps) == 24
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM], ids=lambda stop: stop.name)
-def test_a_stop_signal_saves_and_prints_a_command_that_resumes(script, tmp_path, stop):
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1"])
+def test_a_stop_signal_saves_and_prints_a_command_that_resumes(script, tmp_path, name):
+    stop = signal.Signals[name]
     run, log = tmp_path / "my run", tmp_path / "seeds.txt"
     process = start_forever(script, run, env={"GAME_SEED_LOG": str(log)}).wait_until(log.exists)
     time.sleep(0.5)
     os.killpg(process.pid, stop)
     assert process.wait().status == 128 + stop and "Traceback" not in process.stderr
     step = saved_step(run)
-    assert step > 0 and strict_json((run / "result.json").read_text())["steps"] == step
+    result = strict_json((run / "result.json").read_text())
+    assert step > 0 and (result["steps"], result["finished"]) == (step, False)
     python, *command = shlex.split(process.stderr.split("go on with: ")[1])
     assert python == "python"
     assert Process(*command, "--total-timesteps", step + 16).wait().result["steps"] == step + 16
@@ -295,7 +219,7 @@ def test_kill_9_in_the_middle_of_a_save_leaves_a_checkpoint(script, run):
 def test_max_minutes_stops_cleanly(script, run):
     result = script.train(run, "--max-minutes", 0.01, steps=FOREVER).result
     assert 0.6 <= result["seconds"] < 30 and result["eval_episodes"] == 2
-    assert result["steps"] == saved_step(run) > 0
+    assert result["steps"] == saved_step(run) > 0 and result["finished"] is False
 
 
 # ---- Evaluation ----
@@ -316,6 +240,7 @@ def test_evaluation_does_not_favour_short_episodes(script, saved, tmp_path):
     result = script.run(*flags, env={"GAME_SEED_LOG": str(log)}).result
     lengths = [1 + 10 * np.random.default_rng(int(s)).integers(3) for s in log.read_text().split()]
     assert len(lengths) == result["eval_episodes"] == 19
+    assert result["eval_returns"] == lengths
     assert result["eval_return_mean"] == pytest.approx(np.mean(lengths))
     assert result["eval_return_std"] == pytest.approx(np.std(lengths))
 
@@ -351,8 +276,8 @@ def test_a_mujoco_video_with_no_screen_is_refused_with_the_cure(learner, tmp_pat
 def test_capture_video_saves_one_episode(script, saved):
     assert script.run("--evaluate", saved, "--capture-video").status == 0
     (video,) = (saved / "videos").iterdir()
-    with imageio.get_reader(video) as film:
-        assert film.count_frames() == 4
+    with imageio.get_reader(video) as video_file:
+        assert video_file.count_frames() == 4
 
 
 @pytest.mark.cuda
@@ -410,16 +335,6 @@ def test_a_mistake_gets_a_short_message_and_no_run_directory(script, tmp_path, f
     flags, *words = (text.format(storage=script.storage) for text in (flags, *words))
     script.run(*script.flags(), *flags.split(), cwd=tmp_path).assert_refused(*words)
     assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize(
-    ("text", "word"),
-    [('{"gama": 0.9}', "gama"), ('{"seed": "1"}', "seed"), ("{seed: 1}", "line 1"), ("[]", "JSON")],
-)
-def test_a_bad_config_is_refused(script, tmp_path, text, word):
-    (tmp_path / "mine.json").write_text(text)
-    script.run("--config", "mine.json", cwd=tmp_path).assert_refused("mine.json", word)
-    assert not (tmp_path / "runs").exists()
 
 
 @pytest.mark.parametrize("damage", ["cut short", "newer format", "other network"])

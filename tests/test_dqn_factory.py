@@ -118,9 +118,9 @@ def test_the_curiosity_module_by_hand():
     curiosity.inverse_model[0].weight.data[1, 4] = LOG3  # action 1, from the next features
     curiosity.forward_model[0].weight.data[0, [0, 4]] = 1  # from the features, and from action 1
     obs, next_obs = 7 * torch.eye(3)[:2, None, None]
-    inverse_loss, surprise = curiosity(obs, torch.tensor([[1]]), next_obs)
+    inverse_loss, forward_error = curiosity(obs, torch.tensor([[1]]), next_obs)
     assert inverse_loss.item() == pytest.approx(-math.log(3 / 4))
-    assert surprise.item() == 0.5 * (2**2 + 1**2)
+    assert forward_error.item() == 0.5 * (2**2 + 1**2)
 
 
 def test_vdn_sums_the_team_and_independent_agents_each_get_the_team_reward():
@@ -154,17 +154,17 @@ def test_every_combination_of_switches_trains_all_and_only_its_weights(agents):
                 assert (p.grad.any() and p.grad.isfinite().all()) if trained else p.grad is None
 
 
-def test_an_update_equals_torch_s_own_clipping_and_adamw():
+@pytest.mark.parametrize("one_vector", [False, True])
+def test_an_update_equals_torch_s_own_clipping_and_adamw(one_vector):
     args = replace(SMALL, max_grad_norm=0.01, gradient_steps=3, combined_replay=False)
     replay, results = played(args, 40)[0], []
-    for flat in (True, False):
+    for ours in (True, False):
         torch.manual_seed(0)
         (_, agent, target, curiosity), rng = networks(args), np.random.default_rng(0)
         parameters = [*agent.parameters(), *curiosity.parameters()]
-        if flat:
-            optimizer = torch.optim.AdamW(
-                [dqn.one_vector([agent, curiosity])], eps=1e-3, fused=True
-            )
+        if ours:
+            weights = [dqn.one_vector([agent, curiosity])] if one_vector else parameters
+            optimizer = torch.optim.AdamW(weights, eps=1e-3, fused=True)
             dqn.update(agent, target, curiosity, optimizer, replay, rng, args)
         else:
             optimizer = torch.optim.AdamW(parameters, eps=1e-3)
@@ -305,7 +305,7 @@ def test_mistakes_are_refused(tmp_path, flags, words):
 
 @pytest.mark.parametrize("flags", ["--no-curiosity", "--no-dueling", "--buffer-size 10"])
 def test_a_resume_that_no_longer_fits_is_refused(tmp_path, flags):
-    assert DQN.train(tmp_path).status == 0
+    assert DQN.train(tmp_path, "--curiosity").status == 0
     DQN.run("--resume", tmp_path, "--total-timesteps", 99, *flags.split()).assert_refused(
         "cannot load"
     )

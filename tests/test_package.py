@@ -75,8 +75,12 @@ def test_the_package_needs_what_requirements_txt_pins():
 
 @pytest.mark.parametrize(
     ("script", "flags", "module", "extra"),
-    [(HIVE, [], "hivemind", "hivemind"), (TRPO, ["--preset", "run"], "opensim", "run")],
-    ids=["hivemind", "run"],
+    [
+        (DQN, ["--track"], "wandb", "track"),
+        (HIVE, [], "hivemind", "hivemind"),
+        (TRPO, ["--preset", "run"], "opensim", "run"),
+    ],
+    ids=["track", "hivemind", "run"],
 )
 def test_a_missing_extra_gives_its_install_command(tmp_path, script, flags, module, extra):
     program = f"import sys\nsys.modules[{module!r}] = None\nfrom {script} import main\nmain()"

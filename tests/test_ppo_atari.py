@@ -13,10 +13,8 @@ import torch
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import ppo_atari as ppo
-from common.atari import make_atari_envs
 from ppo_atari import Args
 from tests.scripts import PPO, checkpoint, curve, events, same
 
@@ -29,9 +27,11 @@ def collected(args=SMALL, device=CPU):
     torch.manual_seed(0)
     envs = ppo.make_envs(args, args.num_envs)
     agent = ppo.Agent(envs, args, device)
-    rollout = ppo.Rollout(args.num_steps, args.num_envs, agent.num_actions, device)
+    space = envs.single_observation_space
+    rollout = ppo.Rollout(args.num_steps, args.num_envs, agent.num_actions, device, space)
     obs, _ = envs.reset(seed=list(range(args.num_envs)))
-    rollout.last_obs, _ = ppo.collect(envs, obs, agent, agent.act, rollout, args)
+    rollout.last_obs, _ = ppo.collect_rollout(envs, obs, agent, rollout, args)
+    rollout.advantages, rollout.returns = ppo.estimate_advantages(agent, rollout, args)
     return agent, rollout
 
 
@@ -51,6 +51,7 @@ def test_gae_by_hand():
 
 def test_collected_advantages_equal_stable_baselines3():
     args = replace(SMALL, env_id=PPO.game("Counter"), num_steps=18, gamma=0.9, gae_lambda=0.8)
+    args = replace(args, clip_rewards=True)
     agent, rollout = collected(args)
     envs = ppo.make_envs(args, 2)
     spaces = envs.single_observation_space, envs.single_action_space
@@ -61,6 +62,51 @@ def test_collected_advantages_equal_stable_baselines3():
     peer.compute_returns_and_advantage(last_values, rollout.ended[-1])
     assert rollout.ended.sum() == 8 and (rollout.rewards == 1).all()
     np.testing.assert_allclose(rollout.advantages, peer.advantages, atol=1e-5)
+    np.testing.assert_allclose(rollout.returns, peer.returns, atol=1e-5)
+
+
+def test_unclipped_rewards_are_divided_by_the_size_of_a_return():
+    args = replace(SMALL, env_id=PPO.game("Counter"), gamma=0.5, gae_lambda=1)
+    rollout, returns = collected(args)[1], 2.5 * np.array([1.875, 1.75, 1.5, 1])
+    assert rollout.returns[:4, 0].numpy() == pytest.approx(returns / np.mean(returns**2) ** 0.5)
+
+
+def test_running_moments_merge_exactly():
+    moments, samples = ppo.RunningMoments((3,), 255.0), 100 + torch.randn(60, 3).cumsum(0)
+    for batch in samples.split(20):
+        moments.update(batch)
+    expected = samples.mean(0), samples.var(0, correction=0)
+    torch.testing.assert_close((moments.mean, moments.var), expected, rtol=1e-4, atol=0)
+
+
+def test_pixels_are_standardised_by_statistics_that_only_an_update_changes(tmp_path):
+    args = replace(SMALL, network="small", normalize_obs=True, update_epochs=1)
+    agent, rollout = collected(args)
+    still = torch.optim.SGD(agent.parameters(), lr=0)
+    assert ppo.update_agent(agent, still, rollout, args)["losses/ratio_deviation"] < 1e-6
+    seen, obs = rollout.obs[::4].flatten(0, 1).float(), torch.full((1, 4, 84, 84), 100).byte()
+    expected = ((100 - seen.mean(0)) / (seen.var(0, correction=0) + 25).sqrt()).clamp(-5, 5)
+    torch.testing.assert_close(agent.inputs(obs)[0], expected)
+    assert expected.max() == 5 and sum(p.numel() for p in agent.trunk.parameters()) == 676_144
+
+    before = copy.deepcopy(agent.state_dict())
+    ppo.evaluate(agent, replace(args, eval_episodes=1, eval_max_steps=5), tmp_path)
+    assert same(agent.state_dict(), before)
+    PPO.train_here(tmp_path, "--normalize-obs")
+    assert checkpoint(tmp_path)["agent"]["obs_moments.batches"] == 4
+
+
+def test_the_earlier_collect_and_update_train_as_train_does(tmp_path):
+    PPO.train_here(tmp_path, game="Match", steps=16)
+    args = PPO.args(*PPO.flags("Match"))
+    ppo.set_up_torch(args)
+    envs = ppo.make_envs(args, 2)
+    agent, rollout = ppo.Agent(envs, args, CPU), ppo.Rollout(8, 2, 2, CPU)
+    optimizer = torch.optim.Adam(agent.parameters(), 2.5e-4, eps=1e-5, fused=True)
+    obs, _ = envs.reset(seed=ppo.derive_seeds(1, "training from 0", 2))
+    ppo.collect(envs, obs, agent, agent.act, rollout, args)
+    ppo.update(partial(ppo.gradient_step, agent, optimizer, rollout, args), rollout, args)
+    assert same(agent.state_dict(), checkpoint(tmp_path)["agent"])
 
 
 @pytest.mark.parametrize("norm_adv", [True, False])
@@ -167,15 +213,17 @@ def test_a_minibatch_is_what_the_policy_saw_and_did():
 
 
 @pytest.mark.parametrize(("target_kl", "epochs"), [(None, 4), (0.6, 4), (0.4, 1)])
-def test_each_epoch_uses_each_step_once_until_the_target_kl(target_kl, epochs):
+def test_each_epoch_uses_each_step_once_until_the_target_kl(monkeypatch, target_kl, epochs):
     seen = []
 
-    def learn(indices):
-        seen.append(indices)
+    def learn(*arguments):
+        seen.append(arguments[-1])
         order = torch.tensor(float(len(seen) % 4))
-        return {"approx_kl": torch.tensor(0.5), "kl_min": order, "kl_max": order}
+        return {"approx_kl": torch.tensor(0.5), "kl_min": order, "kl_max": order, "loss": order}
 
-    stats = ppo.update(learn, ppo.Rollout(16, 2, 4, CPU), replace(SMALL, target_kl=target_kl))
+    monkeypatch.setattr(ppo, "gradient_step", learn)
+    agent, rollout = collected()
+    stats = ppo.update_agent(agent, None, rollout, replace(SMALL, target_kl=target_kl))
     assert [len(indices) for indices in seen] == [8] * 4 * epochs
     orders = torch.cat(seen).view(epochs, 32)
     assert (orders.sort().values == torch.arange(32)).all() and len(orders.unique(dim=0)) == epochs
@@ -201,7 +249,7 @@ def test_the_rate_anneals_linearly_and_every_figure_is_logged(tmp_path):
         [1e-3, 7.5e-4, 5e-4, 2.5e-4]
     )
     (settings,) = checkpoint(tmp_path / "a")["optimizer"]["param_groups"]
-    assert (settings["lr"].item(), settings["eps"]) == pytest.approx((2.5e-4, 0.5))
+    assert (settings["lr"], settings["eps"]) == pytest.approx((2.5e-4, 0.5))
     names = "policy_loss value_loss entropy kl_mean kl_min kl_max approx_kl clipfrac"
     for name in f"{names} ratio_deviation explained_variance".split():
         assert f"losses/{name}" in events(tmp_path / "a").Tags()["scalars"]
@@ -238,59 +286,13 @@ def test_auto_precision_follows_the_processor(monkeypatch, native):
     assert not ppo.use_bfloat16("auto", torch.device("cuda"))
 
 
-def test_the_stages_read_nothing_back_to_python():
-    """That would break CUDA graph capture. It can be seen without a GPU."""
-    called = set()
-
-    class Spy(TorchDispatchMode):
-        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            called.add(operator.__name__.split(".")[0])
-            return operator(*args, **kwargs or {})
-
-    agent, rollout = collected()
-    optimizer = torch.optim.Adam(agent.parameters(), torch.tensor(1e-3), fused=True)
-    with Spy():
-        agent.act(rollout.obs[0])
-        ppo.gradient_step(agent, optimizer, rollout, SMALL, torch.arange(8))
-    assert "_fused_adam_" in called
-    assert not called & {"_local_scalar_dense", "nonzero", "equal", "is_nonzero"}
-
-
-@pytest.mark.cuda
-def test_graph_and_eager_updates_agree_and_warm_up_adds_no_steps(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
-    device, results = torch.device("cuda"), []
-    agent, rollout = collected(device=device)
-    for graphs in (False, True):
-        network, rate = copy.deepcopy(agent), torch.tensor(1e-3, device=device)
-        optimizer = torch.optim.Adam(network.parameters(), rate, fused=True, capturable=graphs)
-        learn = partial(ppo.gradient_step, network, optimizer, rollout, SMALL)
-        learn = ppo.CudaGraph(learn) if graphs else learn
-        torch.manual_seed(0)
-        for size in (1e-4, 3e-5):
-            optimizer.param_groups[0]["lr"].fill_(size)
-            stats = ppo.update(learn, rollout, SMALL)
-        assert optimizer.state[network.actor.bias]["step"] == 32
-        results.append((network.state_dict(), stats))
-    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-3)
-
-
-@pytest.mark.cuda
-def test_a_graph_acts_on_new_observations_with_new_random_numbers():
-    agent, rollout = collected(device=torch.device("cuda"))
-    act = ppo.CudaGraph(agent.act)
-    actions, log_pi, values = map(torch.stack, zip(*map(act, rollout.obs), strict=True))
-    torch.testing.assert_close((log_pi, values), (rollout.log_pi, rollout.values))
-    assert len(actions[4:].unique(dim=0)) > 1
-
-
 # ---- Probes and the real emulator ----
 
 
 def test_a_time_limit_is_bootstrapped_and_a_terminal_state_is_not(tmp_path):
     args = replace(SMALL, env_id=PPO.game("LongFork"), gamma=0.8, num_envs=8, total_timesteps=2560)
     ppo.train(replace(args, run_dir=str(tmp_path)))
-    envs = make_atari_envs(args.env_id, 30)
+    envs = ppo.make_envs(args, 30)
     obs, _ = envs.reset(seed=0)
     agent = ppo.Agent(envs, args, CPU)
     agent.load_state_dict(checkpoint(tmp_path)["agent"])
@@ -312,9 +314,9 @@ def test_breakout_trains_repeatably_and_is_filmed(tmp_path):
     second = PPO.train(tmp_path / "b", *flags).result
     assert same(checkpoint(tmp_path / "a"), checkpoint(tmp_path / "b"))
     assert first["eval_length_mean"] == second["eval_length_mean"] > 100
-    with imageio.get_reader(next(tmp_path.glob("a/videos/*.mp4"))) as film:
-        assert film.count_frames() == first["eval_length_mean"]
-        assert film.get_data(0).shape == (210, 160, 3)
+    with imageio.get_reader(next(tmp_path.glob("a/videos/*.mp4"))) as video:
+        assert video.count_frames() == first["eval_length_mean"]
+        assert video.get_data(0).shape == (210, 160, 3)
 
 
 def test_evaluation_ends_for_a_policy_that_never_serves(tmp_path):

@@ -9,15 +9,28 @@ import shutil
 import signal
 import socket
 from contextlib import closing
+from pathlib import Path
 
 import psutil
 import pytest
 import torch
 
 import ppo_atari_hivemind as script
-from tests.scripts import HIVE, PPO, ROOT, Process, all_ended, checkpoint, curve, same, wait_for
+from tests.scripts import (
+    FOREVER,
+    HIVE,
+    NO_STEP,
+    PPO,
+    ROOT,
+    Process,
+    all_ended,
+    checkpoint,
+    curve,
+    same,
+    saved_step,
+    wait_for,
+)
 
-FOREVER = 10**9
 IMPATIENT = "--matchmaking-time", 2, "--averaging-timeout", 6
 PEER_ID = "12D3KooWQxa6pSfeX1rU2SfWJXXWpzRYJkV6HHa5hYU91FHQCJKw"
 modes = pytest.mark.parametrize("mode", ["local", "gradients"])
@@ -83,11 +96,13 @@ def test_gradients_are_summed_across_a_resume_and_stepped_once_a_round(tmp_path)
     assert HIVE.train(tmp_path, *flags, steps=32).result["swarm_epoch"] == 0
     before = checkpoint(tmp_path)
     assert before["swarm"]["samples"] == 32 and flat(before["swarm"]["gradients"].values()).any()
-    assert HIVE.run("--resume", tmp_path).status == 0 and same(checkpoint(tmp_path), before)
+    assert HIVE.run("--resume", tmp_path, *NO_STEP).status == 0
+    assert same(checkpoint(tmp_path)["swarm"], before["swarm"])
     assert HIVE.run("--resume", tmp_path, "--total-timesteps", 96).result["swarm_epoch"] == 2
     after = checkpoint(tmp_path)
     assert after["optimizer"]["state"][0]["step"] == 2
     assert not flat(after["swarm"]["gradients"].values()).any()
+    assert min(curve(tmp_path, "losses/grad_norm")[1]) > 0
 
 
 def test_a_zero_gradient_makes_no_step_and_a_non_finite_one_stops_the_run():
@@ -133,7 +148,7 @@ def test_two_peers_learn_a_game_and_end_with_the_same_weights(tmp_path, mode, co
     size, total = {"local": (128, 768), "gradients": (32, 1024)}[mode]
     flags = "--mode", mode, "--target-batch-size", size, "--swarm-timesteps", total
     flags += "--learning-rate", 1e-3, "--num-minibatches", 1, "--update-epochs", 2
-    flags += "--eval-episodes", 32, *["--averaging-compression"] * compressed
+    flags += "--normalize-obs", "--eval-episodes", 32, *["--averaging-compression"] * compressed
     peers = pair(tmp_path, *flags, GAME_SEED_LOG=str(tmp_path / "seeds.txt"))
     results = [p.wait().result for p in peers]
     for result in results:
@@ -152,9 +167,10 @@ def test_two_peers_learn_a_game_and_end_with_the_same_weights(tmp_path, mode, co
 @compressions
 def test_a_round_of_gradients_equals_one_large_batch_step(tmp_path, compressed):
     flags = "--mode", "gradients", "--no-norm-adv", "--swarm-timesteps", 1, "--max-grad-norm", 0.05
+    flags += ("--clip-rewards",)  # or each peer would scale its rewards before the round
     flags += "--precision", "float32"  # bfloat16 rounds each minibatch's gradient by about 1e-3
     flags += ("--averaging-compression",) * compressed
-    peers = pair(tmp_path, *flags, rigs=("record", "record"), second=("--num-steps", 24))
+    peers = pair(tmp_path, *flags, rigs=("lockstep record",) * 2, second=("--num-steps", 24))
     assert [p.wait().result["steps"] for p in peers] == [16, 48]
 
     (weights, ours), (_, theirs) = (torch.load(p.dir / "played.pt") for p in peers)
@@ -179,10 +195,11 @@ def test_a_round_of_gradients_equals_one_large_batch_step(tmp_path, compressed):
 
 
 def test_a_round_of_weights_is_their_mean_by_samples(tmp_path):
-    flags, second = ("--swarm-timesteps", 1), ("--num-steps", 24, "--learning-rate", 1e-12)
-    peers = pair(tmp_path, *flags, rigs=("", "record"), second=second)
+    flags = "--swarm-timesteps", 1, "--clip-rewards"
+    second = "--num-steps", 24, "--learning-rate", 1e-12
+    peers = pair(tmp_path, *flags, rigs=("lockstep", "lockstep record"), second=second)
     assert [p.wait().result["steps"] for p in peers] == [16, 48]
-    assert PPO.train(tmp_path / "alone", game="Match", steps=16).status == 0
+    assert PPO.train(tmp_path / "alone", "--clip-rewards", game="Match", steps=16).status == 0
     moved = flat(checkpoint(tmp_path / "alone")["agent"].values())
     still = flat(torch.load(peers[1].dir / "played.pt")[0].values())
     mean = flat(checkpoint(peers[0].dir)["agent"].values())
@@ -192,7 +209,7 @@ def test_a_round_of_weights_is_their_mean_by_samples(tmp_path):
 
 def test_a_slow_client_contributes_and_the_fast_peer_does_not_idle(tmp_path):
     fast, slow = pair(
-        tmp_path, rigs=("eager", "slow"), second=("--client-mode", "--total-timesteps", 48)
+        tmp_path, rigs=("", "slow"), second=("--client-mode", "--total-timesteps", 48)
     )
     result = slow.wait().result
     assert (result["swarm_epoch"], result["failed_rounds"]) == (3, 0)
@@ -219,8 +236,10 @@ def test_a_late_joiner_starts_from_the_swarm_s_state(trained, tmp_path, compress
     result = HIVE.train(tmp_path / "late", *flags, game="Match").result
     assert (result["steps"], result["swarm_epoch"], result["swarm_steps"]) == (0, 5, 80)
     theirs, ours = checkpoint(trained), checkpoint(tmp_path / "late")
+    statistics = {name: t for name, t in theirs["agent"].items() if "moments" in name}
+    weights = {name: t for name, t in theirs["agent"].items() if name not in statistics}
     rounded = (lambda t: t.half().float()) if compressed else (lambda t: t)
-    assert same({name: rounded(t) for name, t in theirs["agent"].items()}, ours["agent"])
+    assert same({name: rounded(t) for name, t in weights.items()} | statistics, ours["agent"])
     for i, state in theirs["optimizer"]["state"].items():
         assert same(state | {"exp_avg": rounded(state["exp_avg"])}, ours["optimizer"]["state"][i])
 
@@ -235,8 +254,11 @@ def test_a_mismatched_peer_is_refused(tmp_path):
         (["--run-id", "other"], ["--run-id other"]),
     ):
         HIVE.train(tmp_path / "run", *flags, *wrong, game="Match").assert_refused(*words)
-    wider = tmp_path / "wider.py"
-    wider.write_text((ROOT / "ppo_atari_hivemind.py").read_text().replace("512", "520"))
+    code = """
+        make_trunk = script.make_trunk
+        script.make_trunk = lambda *given: make_trunk(*given).append(script.nn.Linear(256, 8))
+    """
+    wider = HIVE.edited(tmp_path, code)
     process = Process(wider, *HIVE.flags("Match"), *flags, "--run-dir", tmp_path / "run")
     process.wait().assert_refused("network does not match")
     assert not (tmp_path / "run").exists() and host.status is None
@@ -262,7 +284,7 @@ def test_mistakes_are_refused(tmp_path, flags):
 @pytest.mark.parametrize(("mode", "victim"), [("local", 0), ("gradients", 1)])
 def test_the_swarm_outlives_kill_9_in_the_middle_of_a_round(tmp_path, mode, victim):
     flags = "--mode", mode, "--swarm-timesteps", 96, *IMPATIENT
-    peers = pair(tmp_path, *flags, rigs=("die", "") if victim == 0 else ("", "die"))
+    peers = pair(tmp_path, *flags, rigs=[f"lockstep {'die' * (i == victim)}" for i in (0, 1)])
     invitation(peers[1])
     helpers, survivor = family(peers[victim]), peers[1 - victim]
     result = survivor.wait().result
@@ -275,7 +297,7 @@ def test_the_swarm_outlives_kill_9_in_the_middle_of_a_round(tmp_path, mode, vict
 @modes
 def test_nothing_non_finite_is_taken_from_a_peer(tmp_path, mode):
     flags = "--mode", mode, "--swarm-timesteps", 32
-    healthy, _ = pair(tmp_path, *flags, rigs=("", "poison"))
+    healthy, _ = pair(tmp_path, *flags, rigs=("lockstep", "lockstep poison"))
     assert healthy.wait().result["failed_rounds"] == 2 and "non-finite" in healthy.stderr
     assert HIVE.train(tmp_path / "alone", *flags, game="Match").status == 0
     assert same(checkpoint(healthy.dir)["agent"], checkpoint(tmp_path / "alone")["agent"])
@@ -297,6 +319,56 @@ def test_a_peer_that_was_cut_off_catches_up(tmp_path):
     saved = checkpoint(second.dir)
     assert saved["global_step"] < steps + 16 * 10
     assert saved["optimizer"]["state"][0]["step"] > 2 * 20  # it has the other's, not just its epoch
+
+
+def test_a_peer_that_cannot_catch_up_contributes_nothing_until_it_can(tmp_path):
+    deaf, flags = tmp_path / "deaf", (*IMPATIENT, "--checkpoint-minutes", 0)
+    first, second = pair(tmp_path, *flags, rigs=("", "deaf"), DEAF=str(deaf))
+
+    def swarm(process):
+        return checkpoint(process.dir)["swarm"]
+
+    invitation(second)
+    second.wait_until(lambda: swarm(second)["epoch"] > 0)
+    os.kill(second.pid, signal.SIGSTOP)
+    deaf.touch()
+    first.wait_until(lambda: swarm(first)["epoch"] > swarm(second)["epoch"] + 5)
+    os.kill(second.pid, signal.SIGCONT)
+    second.wait_until(lambda: "stays out of the rounds" in second.stderr)
+    before, stale = checkpoint(first.dir), swarm(second)["epoch"]
+    first.wait_until(lambda: swarm(first)["epoch"] > before["swarm"]["epoch"] + 10)
+    after = checkpoint(first.dir)
+    own_steps = after["global_step"] - before["global_step"]
+    assert after["swarm"]["step"] - before["swarm"]["step"] == own_steps
+    assert swarm(second)["epoch"] <= stale + 1
+    deaf.unlink()
+    second.wait_until(lambda: swarm(second)["epoch"] > after["swarm"]["epoch"])
+
+
+def test_peers_that_were_all_stopped_find_each_other_again_and_leave_no_socket(tmp_path):
+    peers = pair(tmp_path, "--checkpoint-minutes", 0)
+    addresses = [invitation(process) for process in peers]
+    folders = {
+        Path(c.laddr).parent for p in family(peers[0]) for c in p.net_connections("unix") if c.laddr
+    }
+    for process in peers:
+        process.wait_until(lambda p=process: checkpoint(p.dir)["swarm"]["max_peers"] == 2)
+    for process in peers:
+        os.kill(process.pid, signal.SIGTERM)
+    assert [process.wait().status for process in peers] == [143, 143]
+    assert folders and not any(folder.exists() for folder in folders)
+
+    steps = [saved_step(process.dir) for process in peers]
+    resumed = [HIVE.start("--resume", process.dir) for process in peers]
+    assert [invitation(process) for process in resumed] == addresses
+    for old, process, step in zip(peers, resumed, steps, strict=True):
+        process.wait_until(lambda p=old, s=step: saved_step(p.dir) > s)
+        process.wait_until(lambda p=old: curve(p.dir, "swarm/peers")[1][-1] == 2)
+
+
+def test_evaluating_needs_no_hivemind(trained, tmp_path):
+    program = HIVE.edited(tmp_path, "import sys; sys.modules['hivemind'] = None")
+    assert Process(program, "--evaluate", trained).wait().result["eval_episodes"] == 2
 
 
 def test_ctrl_c_leaves_no_process_and_a_resume_finds_the_swarm_or_restarts_it(tmp_path):

@@ -153,6 +153,19 @@ def test_the_ppo_loss_by_hand():
     assert loss.item() == pytest.approx(-(1.2 - 2 - 0.8) / 3 - 0.1 * entropy + 0.5 * 9)
 
 
+@pytest.mark.parametrize("limit", [None, 0.01])
+def test_a_step_clips_the_whole_gradient(limit):
+    agent, rollout = collected()
+    args = replace(SMALL, minibatch_size=128, max_grad_norm=limit)
+    batch, before = trpo.make_batch(agent, rollout, args), parameters_to_vector(agent.parameters())
+    gradient = trpo.flat_grad(trpo.ppo_loss(agent, batch, args), list(agent.parameters()))
+    plain, rng = torch.optim.SGD(agent.parameters(), lr=1), np.random.default_rng(0)
+    trpo.descend(lambda b: trpo.ppo_loss(agent, b, args), plain, batch, 1, rng, args)
+    assert gradient.norm() > 0.1
+    expected = gradient * limit / gradient.norm() if limit else gradient
+    torch.testing.assert_close(before - parameters_to_vector(agent.parameters()), expected)
+
+
 # ---- The task as the learner sees it ----
 
 

@@ -1,5 +1,6 @@
 """trpo_mpi.py under real mpiexec."""
 
+import json
 import os
 import signal
 import sys
@@ -40,9 +41,27 @@ def test_rank_0_logs_for_all_and_a_run_resumes_on_another_number_of_ranks(tmp_pa
     steps, returns = curve(run, "charts/episodic_return")
     assert returns == [10] * 40 and steps == sorted(set(steps))
     assert checkpoint(run)["agent"]["obs_normalizer.count"] == 160
+    invocations = json.loads((run / "run.json").read_text())["invocations"]
+    assert [invocation["ranks"] for invocation in invocations] == [2, 1, 2]
+    assert TRPO.run("--resume", run, launcher=TWO_RANKS).result["steps"] == 160
 
 
-@pytest.mark.parametrize("event", ["ctrl-c", "sigterm to rank 1", "kill -9 of rank 1"])
+def test_ranks_draw_different_global_random_numbers(tmp_path):
+    assert TRPO.train(tmp_path, game="GlobalDice", launcher=TWO_RANKS).status == 0
+    assert len(set(curve(tmp_path, "charts/episodic_return")[1])) == 64
+
+
+def test_without_an_mpi_library_it_is_one_rank(tmp_path):
+    process = TRPO.train(tmp_path, env={"MPI4PY_LIBMPI": str(tmp_path / "libmpi.so")})
+    assert process.result["steps"] == 64 and "no MPI library" in process.stderr
+
+
+def test_a_task_that_mpi_leaves_alone_says_so(tmp_path):
+    process = TRPO.train(tmp_path, env={"SLURM_STEP_NUM_TASKS": "4"})
+    assert "one of 4 tasks" in process.stderr and "--mpi=pmi2" in process.stderr
+
+
+@pytest.mark.parametrize("event", ["ctrl-c", "sigterm to rank 1", "sigusr1", "kill -9 of rank 1"])
 def test_a_signal_ends_all_ranks_and_the_checkpoint_is_whole(tmp_path, event):
     flags = *TRPO.flags(steps=10**9), "--run-dir", tmp_path, "--checkpoint-minutes", 0.002
     process = TRPO.start(*flags, launcher=TWO_RANKS).wait_until(lambda: saved_step(tmp_path) > 0)
@@ -50,6 +69,8 @@ def test_a_signal_ends_all_ranks_and_the_checkpoint_is_whole(tmp_path, event):
     (second,) = (member for member in family if member.environ().get("PMI_RANK") == "1")
     if event == "ctrl-c":
         os.killpg(process.pid, signal.SIGINT)
+    elif event == "sigusr1":
+        os.kill(process.pid, signal.SIGUSR1)
     else:
         second.send_signal(signal.SIGKILL if "kill" in event else signal.SIGTERM)
     assert process.wait(15).status != 0
@@ -61,9 +82,9 @@ def test_a_signal_ends_all_ranks_and_the_checkpoint_is_whole(tmp_path, event):
 
 def test_an_exception_on_one_rank_ends_all(tmp_path):
     options = dict(launcher=TWO_RANKS, env={"GAME_BUGGY_RANK": "1"})
-    process = TRPO.train(tmp_path, "--checkpoint-minutes", 0, game="Buggy", steps=10**9, **options)
+    process = TRPO.train(tmp_path, game="Buggy", steps=10**9, **options)
     assert process.status == 1 and process.stderr.count("ZeroDivisionError: a bug") == 1
-    assert saved_step(tmp_path) > 0
+    assert saved_step(tmp_path) == 160  # the last whole update
 
 
 @pytest.mark.parametrize("flags", ["--gamma 2", "--env-id Hoper-v5"])

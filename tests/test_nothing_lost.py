@@ -1,0 +1,207 @@
+"""Whatever happens to a run of any script, what it has learned stays."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from tests.scripts import (
+    BDQ,
+    DQN,
+    FOREVER,
+    NO_STEP,
+    ROOT,
+    TRPO,
+    Process,
+    checkpoint,
+    contents,
+    curve,
+    same,
+    saved_step,
+    start_forever,
+    wait_for,
+)
+
+LIMIT_FILES = """
+    import resource
+    def cramped(method, size):
+        def call(*arguments, **options):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+            return method(*arguments, **options)
+        return call
+    script.Run.{method} = cramped(script.Run.{method}, {size})
+"""
+
+
+def is_training(process):
+    return lambda: "step/s" in process.stderr
+
+
+def test_a_directory_in_use_is_refused_and_its_lock_dies_with_its_process(script, saved):
+    first = script.start("--resume", saved, "--total-timesteps", FOREVER)
+    first.wait_until(lambda: saved_step(saved) > 64)
+    script.run("--resume", saved, "--total-timesteps", FOREVER).assert_refused("in use")
+    assert script.run("--evaluate", saved).status == 0
+    os.kill(first.pid, signal.SIGKILL)
+    first.wait()
+    step = saved_step(saved)
+    assert script.run("--resume", saved, "--total-timesteps", step + 16).status == 0
+
+
+def test_under_nohup_a_hangup_stays_ignored(script, run):
+    process = start_forever(script, run, launcher=["nohup", sys.executable])
+    process.wait_until(is_training(process))
+    os.killpg(process.pid, signal.SIGHUP)
+    time.sleep(1)
+    os.killpg(process.pid, signal.SIGTERM)
+    assert process.wait().status == 128 + signal.SIGTERM and "Caught" not in process.stderr
+
+
+def test_ctrl_c_saves_when_it_has_ended_the_reader_of_the_output(script, run):
+    flags = map(str, [*script.flags(steps=FOREVER), "--run-dir", run])
+    pipe = dict(stdout=subprocess.PIPE, stderr=subprocess.STDOUT, cwd=ROOT)
+    with subprocess.Popen([sys.executable, f"{script}.py", *flags], **pipe) as process:
+        try:
+            wait_for((run / "checkpoint.pt").exists)
+            time.sleep(1)
+            process.stdout.close()
+            process.send_signal(signal.SIGINT)
+            assert process.wait(60) == 130
+        finally:
+            process.kill()
+    assert saved_step(run) > 0
+
+
+@pytest.mark.parametrize("code", ["sys.stderr = None", "sys.stderr.close()", "os.close(2)"])
+def test_training_goes_on_without_standard_error(script, run, tmp_path, code):
+    program = script.edited(tmp_path, f"import os, sys; {code}")
+    process = Process(program, *script.flags(), "--run-dir", run).wait()
+    assert process.result["finished"] and len(process.stdout.splitlines()) == 1
+
+
+def test_when_the_environment_raises_the_last_whole_update_is_saved(script, run, tmp_path):
+    constant = [] if script in (BDQ, DQN) else ["--no-anneal-lr"]
+    constant += {TRPO: ["--no-anneal-kl"], DQN: ["--end-e", 1]}.get(script, [])
+    process = script.train(run, *constant, game="Buggy", steps=400)
+    assert process.status == 1 and "ZeroDivisionError" in process.stderr.splitlines()[-1]
+    step = saved_step(run)
+    assert step == (40 if script is DQN else 80)
+    assert script.train(tmp_path / "whole", *constant, game="Buggy", steps=step).status == 0
+    assert same(checkpoint(run)["agent"], checkpoint(tmp_path / "whole")["agent"])
+
+
+def test_half_an_update_is_not_saved(script, run, monkeypatch):
+    def advance(self, *arguments):
+        if self.step >= 32 and self.mid_update:
+            raise KeyError("a bug in the update")
+        original(self, *arguments)
+
+    original = script.module.Run.advance
+    monkeypatch.setattr(script.module.Run, "advance", advance)
+    with pytest.raises(KeyError):
+        script.train_here(run)
+    assert saved_step(run) == 0
+
+
+@pytest.mark.parametrize("size", [500, 150_000], ids=["nothing fits", "only records fit"])
+def test_a_full_disk_at_the_start_does_not_block_the_directory(script, run, tmp_path, size):
+    program = script.edited(tmp_path, LIMIT_FILES.format(method="__enter__", size=size))
+    wide = {"Box": "--hidden-size 256" if script is TRPO else "", "Discrete": "--trunk-sizes 9000"}
+    flags = *script.flags(), *wide.get(script.kind, "").split(), "--run-dir", run
+    process = Process(program, *flags).wait()
+    assert process.status == 1 and "Traceback" not in process.stderr
+    assert "no space" in process.stderr.splitlines()[-1] and not list(run.glob("*.tmp"))
+    assert script.run(*flags).result["steps"] == 64
+
+
+def test_a_full_disk_keeps_the_last_checkpoint(script, saved, tmp_path):
+    before = contents(saved)
+    program = script.edited(tmp_path, LIMIT_FILES.format(method="advance", size=3000))
+    flags = "--resume", saved, "--total-timesteps", 96
+    process = Process(program, *flags).wait()
+    assert process.status == 1 and "Traceback" not in process.stderr
+    assert "no space" in process.stderr.splitlines()[-1]
+    assert {n: text for n, text in contents(saved).items() if n in before} == before
+    assert not list(saved.glob("*.tmp")) and script.run(*flags).result["steps"] == 96
+
+
+def test_state_that_could_never_be_loaded_is_refused_by_name(script, run, tmp_path):
+    code = """
+        import numpy as np
+        class Counts:
+            def state_dict(self):
+                return {"visits": np.zeros(3)}
+        start = script.Run.__init__
+        script.Run.__init__ = lambda run, args, **parts: start(run, args, counts=Counts(), **parts)
+    """
+    process = Process(script.edited(tmp_path, code), *script.flags(), "--run-dir", run)
+    process.wait().assert_refused("cannot save counts")
+    assert not run.exists()
+
+
+def test_a_nan_diagnostic_does_not_end_the_run(script, run, monkeypatch):
+    log = script.module.Run.log
+    monkeypatch.setattr(script.module.Run, "log", lambda r, s: log(r, s | {"mine": float("nan")}))
+    assert script.train_here(run)["finished"] and len(curve(run, "mine")[1]) >= 4
+
+
+def test_a_resume_that_fails_or_has_nothing_to_do_changes_no_file(script, saved, finished):
+    before = contents(saved)
+    assert script.run("--resume", saved, "--gamma", 0.5).result == finished.result
+    flags = "--resume", saved, "--total-timesteps", 128
+    script.run(*flags, "--env-id", "Nope-v0").assert_refused("--env-id")
+    assert "ZeroDivisionError" in script.run(*flags, "--env-id", script.game("Broken")).stderr
+    assert contents(saved) == before
+
+
+@pytest.mark.parametrize(("first", "second"), [("trpo", "ppo"), ("ppo", "trpo")])
+def test_another_agent_cannot_resume_a_run(run, first, second):
+    TRPO.train_here(run, "--agent", first)
+    before = contents(run)
+    TRPO.run("--resume", run, *NO_STEP, "--agent", second).assert_refused("other weights")
+    assert contents(run) == before
+
+
+def test_auto_resume_starts_goes_on_and_then_only_prints_the_result(script, run):
+    flags = *script.flags(), "--run-dir", run, "--auto-resume"
+    assert script.run(*flags, "--max-minutes", 1e-12).result["finished"] is False
+    result = script.run(*flags, "--max-minutes", "None").result
+    assert (result["steps"], result["finished"]) == (64, True)
+    before = contents(run)
+    assert script.run(*flags).result == result and contents(run) == before
+    assert len(json.loads(before["run.json"])["invocations"]) == 2
+
+
+def test_a_run_killed_in_its_closing_evaluation_is_not_finished(script, run, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(script.module, "evaluate", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            script.train_here(run)
+    assert json.loads((run / "result.json").read_text())["finished"] is False
+    assert script.train_here(run)["eval_returns"] == [10, 10]
+
+
+@pytest.mark.parametrize("learner", [BDQ, DQN], ids=str)
+def test_resuming_does_not_hold_the_replay_twice(learner, run, tmp_path):
+    code = """
+        import pathlib, re, sys
+        original = script.Replay.__init__
+        def filled(replay, *arguments):
+            original(replay, *arguments)
+            if "--resume" not in sys.argv:
+                replay.rows[:], replay.added = 0, len(replay.rows) - 100
+        script.Replay.__init__ = filled
+        finish = script.Run.finish
+        def measured(run, *arguments):
+            peak = re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())
+            return finish(run, *arguments) | {"peak": int(peak[1]) * 1024}
+        script.Run.finish = measured
+    """
+    program, rows = learner.edited(tmp_path, code), 8_000_000
+    first = Process(program, *learner.flags(), "--buffer-size", rows, "--run-dir", run).wait()
+    second = Process(program, "--resume", run, "--total-timesteps", 96).wait()
+    assert second.result["peak"] - first.result["peak"] < 0.3 * rows * 9 * 4

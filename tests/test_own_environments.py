@@ -1,0 +1,274 @@
+"""Any ordinary environment trains correctly, or is told why not."""
+
+import json
+import sys
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+from environments import adapters
+from tests.odd_games import Licensed, quiz
+from tests.scripts import BDQ, DQN, HIVE, PPO, TRPO, checkpoint, curve, saved_step
+
+LEARNS = {
+    PPO: "--num-envs 8 --update-epochs 4 --learning-rate 1e-3 --gamma 0.5 --total-timesteps 1280",
+    BDQ: "--batch-size 32 --train-frequency 2 --learning-rate 3e-3 --gamma 0 --bins 5 --n-step 1 "
+    "--value-size 16 --advantage-size 16 --total-timesteps 600",
+    TRPO: "--num-steps 64 --gamma 0 --max-kl 0.1 --total-timesteps 2560",
+    DQN: "--batch-size 32 --learning-rate 1e-2 --gamma 0 --total-timesteps 800",
+}
+ONES = spaces.Box(-1, 1, (2,)), [np.ones(2, np.float32)]
+
+
+def odd(script, name):
+    return "--env-id", f"tests.odd_games:{name}{script.kind}-v0"
+
+
+def score(script, run, env_id, *flags):
+    flags = *LEARNS[script].split(), "--env-id", env_id, "--eval-episodes", 10, *flags
+    return script.train_here(run, *flags)["eval_return_mean"]
+
+
+def as_format_1(run):
+    config = json.loads((run / "config.json").read_text())
+    (run / "config.json").write_text(
+        json.dumps({n: config[n] for n in config if n != "legacy_env"})
+    )
+
+
+# ---- Keywords and wrappers ----
+
+
+def test_keywords_and_wrappers_act_in_training_evaluation_and_resume(script, run):
+    wrappers = "--env-wrappers", "tests.odd_games:PlusOne", "tests.odd_games:Double"
+    result = script.train_here(run, *odd(script, "Wages"), "--env-kwargs", '{"wage": 4}', *wrappers)
+    assert result["eval_returns"] == [40, 40]
+    assert script.run("--resume", run, "--total-timesteps", 96).status == 0
+    assert curve(run, "charts/episodic_return")[1] == [40] * 24
+    args = script.args("--config", run / "config.json")
+    assert script.module.evaluate_saved(run, args)["eval_returns"] == [40, 40]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--env-kwargs", '{"wagee": 1}'], "--env-kwargs.*wagee"),
+        (["--env-kwargs", '{"wage": "much"}'], "--env-kwargs.*much"),
+        (["--env-kwargs", "{'wage': 1}"], "JSON"),
+        (["--env-kwargs", "[1]"], "--env-kwargs"),
+        (["--env-wrappers", "nowhere:Wrapper"], "--env-wrappers nowhere"),
+        (["--env-wrappers", "tests.odd_games:Nope"], "--env-wrappers.*Nope"),
+        (["--env-wrappers", "gymnasium.wrappers:TimeLimit"], "max_episode_steps"),
+        (["--env-wrappers", "builtins:str"], "not return an environment"),
+        (["--env-wrappers", "gymnasium.wrappers:NormalizeObservation"], "statistics.*Squash"),
+        (["--env-wrappers", "gymnasium.wrappers:NormalizeReward"], "statistics"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_cannot_be_honoured_is_refused(script, run, flags, words):
+    with pytest.raises(script.module.UserError, match=words):
+        script.train_here(run, *odd(script, "Wages"), *flags)
+    assert not run.exists()
+
+
+def test_an_earlier_run_with_a_forgetful_wrapper_still_opens(run):
+    TRPO.train_here(run, "--legacy-env", "--env-wrappers", "gymnasium.wrappers:NormalizeReward")
+    as_format_1(run)
+    assert TRPO.run("--resume", run, "--total-timesteps", 80).status == 0
+
+
+def test_squash_by_hand():
+    space = spaces.Box(np.float32([10, 0, 3]), np.float32([30, np.inf, 3]))
+    env_id = quiz(space, spaces.Discrete(2), [np.float32([25, np.e**2 - 1, 3])], None)
+    env = adapters.make(env_id, wrappers=["environments.adapters:Squash"])
+    assert env.reset()[0] == pytest.approx([0.5, 2, np.log(4)])
+
+
+# ---- Actions ----
+
+
+def test_far_bounds_are_mapped_to_and_an_earlier_run_keeps_its_clipping(run):
+    seen, screens = ONES
+    env_id = quiz(seen, spaces.Box(100, 140, (1,)), screens, lambda _, a: -abs(a[0] - 130))
+    assert score(TRPO, run, env_id) > -5 * 1.5
+    as_format_1(run)
+    args = TRPO.args("--evaluate", run)
+    assert TRPO.module.evaluate_saved(run, args)["eval_return_mean"] == -5 * 30
+    flags = "--init-from", run, "--env-id", env_id
+    assert TRPO.train_here(run / "next", *flags, steps=16)["eval_return_mean"] == -5 * 30
+
+
+@pytest.mark.parametrize("script", [TRPO, BDQ], ids=str)
+def test_an_integer_box_gets_whole_numbers(script, run):
+    seen, screens = ONES
+    env_id = quiz(seen, spaces.Box(-2, 2, (1,), np.int32), screens, lambda _, a: a[0] == 1)
+    assert score(script, run, env_id) == 5
+
+
+def test_the_action_map_by_hand():
+    largest = np.finfo(np.float32).max
+    low, high = np.float32([[0, 10], [5, np.inf], [-np.inf, 5], [-largest, largest]]).T
+    to_bounds = adapters.ActionMap(spaces.Box(low, high))
+    assert to_bounds(np.full(4, 0.5)).tolist() == [7.5, 6.5, 4.5, 0.5]
+    assert to_bounds(np.full(4, -3.0)).tolist() == [0, 5, 1, -3]
+    gears = adapters.ActionMap(spaces.Box(1, 4, (1,), np.int64))
+    chosen = [gears(np.array([x])).item() for x in (-9, -0.51, -0.49, -0.01, 0.01, 0.49, 0.51, 9)]
+    assert chosen == [1, 1, 2, 2, 3, 3, 4, 4]
+
+
+@pytest.mark.parametrize(("crumb", "best"), [(0.004, 0.02), (-0.002, 0)])
+def test_small_rewards_keep_their_best_policy(run, crumb, best):
+    flags = "--env-kwargs", json.dumps({"crumb": crumb}), "--learning-rate", 1e-3, "--gamma", 0.9
+    flags += "--target-network-frequency", 100, "--total-timesteps", 3000
+    assert score(DQN, run, "tests.odd_games:Crumbs-v0", *flags) == pytest.approx(best)
+
+
+def test_the_reward_terms_are_on_in_the_factory_and_where_they_are_asked_for():
+    def terms(*flags):
+        args = DQN.args(*flags)
+        return args.munchausen, args.curiosity, args.reg_weight
+
+    other = "--env-id", "CartPole-v1"
+    assert terms() == (True, True, 0.1) and terms(*other) == (False, False, 0)
+    assert terms(*other, "--curiosity", "--reg-weight", 0.1) == (False, True, 0.1)
+    assert terms(*other, "--munchausen-tau", 0.1) == (True, False, 0)
+
+
+def test_one_vector_with_several_choices_is_one_agent(run, capsys):
+    lamps = [np.float32([a, b]) for a in (0, 1) for b in (0, 1)]
+    buttons = spaces.MultiDiscrete([2, 2], start=[3, 3])
+    env_id = quiz(ONES[0], buttons, lamps, lambda i, a: (a - 3 == lamps[i][::-1]).sum())
+    assert score(DQN, run, env_id) == 10 and "team" not in capsys.readouterr().err
+    assert DQN.module.Team(DQN.args("--env-id", env_id, "--legacy-env")).size == 2
+    with pytest.raises(DQN.module.UserError, match="bdq_bipedal"):
+        score(DQN, run / "no", quiz(ONES[0], spaces.MultiDiscrete([9] * 5), lamps, None))
+
+
+def test_a_team_is_announced_and_can_be_declined(run, capsys):
+    rows = spaces.Box(0, 1, (2, 3))
+    env_id = quiz(rows, spaces.MultiDiscrete([4, 4]), [rows.low], lambda *_: 0)
+    DQN.train_here(run, "--env-id", env_id)
+    assert "a team of 2 agents" in capsys.readouterr().err
+    assert DQN.module.Team(DQN.args("--env-id", env_id, "--no-team")).num_actions == 16
+
+
+# ---- Observations ----
+
+
+@pytest.mark.parametrize("script", [BDQ, TRPO, DQN], ids=str)
+@pytest.mark.parametrize(
+    ("space", "screens"),
+    [
+        (spaces.Discrete(2, start=5), [5, 6]),
+        (spaces.MultiBinary(2), [np.int8([1, 0]), np.int8([1, 1])]),
+        (spaces.Tuple([spaces.Discrete(2), ONES[0]]), [(0, [0.5, 0]), (1, [0.5, 0])]),
+        (spaces.Dict(a=spaces.Dict(b=spaces.Discrete(2))), [{"a": {"b": i}} for i in (0, 1)]),
+        (spaces.Box(0, 1, (2, 1), bool), [np.eye(2, 1, -i, dtype=bool) for i in (0, 1)]),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_any_observation_that_flattens_is_learned_from(script, run, space, screens):
+    buttons = spaces.Discrete(2) if script is DQN else spaces.Box(-1, 1, (1,))
+    env_id = quiz(space, buttons, screens, lambda i, a: (np.sum(a) > 0) == i)
+    assert score(script, run, env_id) == 5
+
+
+def test_a_grid_s_codes_are_learned_from_and_an_earlier_run_keeps_its_grey_frames(run):
+    screens = [np.full((5, 5, 3), 2, np.uint8) for _ in range(2)]
+    screens[1][2, 2, 2] = 3
+    grid = spaces.Box(0, 255, (5, 5, 3), np.uint8)
+    env_id = quiz(grid, spaces.Discrete(2), screens, lambda i, a: a == i)
+    assert score(PPO, run, env_id, "--total-timesteps", 6400, "--gamma", 0) > 4.5
+    as_format_1(run)
+    envs = PPO.module.make_envs(PPO.args("--evaluate", run), 1)
+    assert envs.single_observation_space.shape == (4, 84, 84) and envs.clip_rewards
+
+
+@pytest.mark.parametrize(("flags", "low", "high"), [("", 4.5, 5), ("--clip-rewards", 1, 4.5)])
+def test_large_rewards_are_learned_from_unless_they_are_clipped(run, flags, low, high):
+    screen = spaces.Box(0, 255, (4, 4), np.uint8)
+    env_id = quiz(screen, spaces.Discrete(2), [screen.high], lambda _, a: 1e4 if a else 100)
+    assert low <= score(PPO, run, env_id, *flags.split()) / 1e4 <= high
+    assert max(curve(run, "losses/value_loss")[1]) < 10
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # Gymnasium's checker dislikes these games too
+def test_lists_arrays_and_odd_infos_are_taken(script, run):
+    assert script.train_here(run, *odd(script, "Loose"))["eval_returns"] == [10, 10]
+    assert curve(run, "charts/episodic_return")[1] == [10] * 16
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_array_that_is_changed_in_place_is_copied(script, run, monkeypatch):
+    pairs = []
+    if script is TRPO:
+        estimate = script.module.estimate_advantages
+
+        def watch(agent, rollout, args):
+            pairs.extend(zip(rollout.obs[..., 0].flat, rollout.next_obs[..., 0].flat, strict=True))
+            return estimate(agent, rollout, args)
+
+        monkeypatch.setattr(script.module, "estimate_advantages", watch)
+    elif script in (PPO, HIVE):
+        values = script.module.Agent.values
+
+        def watch(agent, obs):
+            pairs.extend(obs[:, -2:, 0, 0] if obs[:, -2].any() else ())
+            return values(agent, obs)
+
+        monkeypatch.setattr(script.module.Agent, "values", watch)
+    script.train_here(run, *odd(script, "Odometer"), *["--n-step", 1] * (script is BDQ))
+    if script in (BDQ, DQN):
+        pairs = checkpoint(run)["replay"]["rows"][:, [0, 5]].tolist()
+    assert len(pairs) >= 16 and all(after == before + 1 for before, after in pairs)
+
+
+# ---- Simulators ----
+
+
+def test_one_environment_is_never_open_twice(script, run, monkeypatch):
+    monkeypatch.setattr(Licensed, "in_use", False)
+    flags = [] if script is DQN else ["--num-envs", 1]
+    flags += ["--eval-frequency", 16] * (script is BDQ)
+    result = script.train_here(run, *odd(script, "Licensed"), *flags, "--capture-video")
+    assert result["eval_returns"] == [10, 10] and not Licensed.in_use
+    assert curve(run, "charts/episodic_return")[1] == [10] * 16
+
+
+def test_a_worker_that_dies_ends_the_run_with_a_message_and_a_checkpoint(run, tmp_path):
+    options = dict(launcher=[sys.executable], env={"GAME_GRAVE": str(tmp_path / "grave")})
+    process = BDQ.train(run, *odd(BDQ, "Mortal"), "--async-envs", steps=400, **options)
+    assert process.status == 1 and "Traceback" not in process.stderr
+    assert "worker process has died" in process.stderr and saved_step(run) == 80
+
+
+# ---- A saved policy, on its own ----
+
+
+@pytest.mark.parametrize(
+    ("script", "flags"),
+    [
+        (BDQ, "--env-id Pendulum-v1"),
+        (TRPO, "--env-id Pendulum-v1"),
+        (DQN, "--env-id FrozenLake-v1"),
+        (DQN, "--env-id DirtFactory-v0 --num-agents 2"),
+    ],
+    ids=str,
+)
+def test_a_saved_policy_plays_the_plain_environment_as_evaluate_does(script, run, flags):
+    result = script.train_here(run, *flags.split(), "--eval-max-steps", 30)
+    args = script.args("--evaluate", run)
+    policy = script.module.saved_policy(run, args)
+    env = gym.make(args.env_id, **({"num_agents": 2} if "Dirt" in flags else {}))
+    obs, total = env.reset(seed=script.module.derive_seeds(1, "evaluation", 1)[0])[0], 0
+    for _ in range(30):
+        flat = torch.tensor(spaces.flatten(policy.observation_space, obs)).float()
+        action = policy(flat[None]).detach().numpy()[0]
+        obs, reward, ended, _, _ = env.step(action if action.shape else int(action))
+        total += reward
+        if ended:
+            break
+    assert total == pytest.approx(result["eval_returns"][0], rel=1e-4)
