@@ -851,7 +851,8 @@ class Swarm:
     def state_dict(self) -> dict[str, Any]:
         gradients = [p.grad for p in self.weights if self.args.mode == "gradients"]
         counts = {name: getattr(self, name) for name in self.COUNTS}
-        places = {"known": self.link.known, "identity": self.link.identity}
+        identity = self.link.identity if self.max_peers > 1 else {}  # if anyone will look for it
+        places = {"known": self.link.known, "identity": identity}
         return counts | places | {"gradients": dict(enumerate(gradients))}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -1589,7 +1590,7 @@ class Run:
         self.started = time.perf_counter()
         return self
 
-    def __exit__(self, _kind: object, error: object, _traceback: object) -> None:
+    def __exit__(self, _kind: object = None, error: object = None, *_traceback: object) -> None:
         with self.cleanup:
             crashed = isinstance(error, Exception) and not isinstance(error, FloatingPointError)
             if crashed and self.step > self.first_step and not self.mid_update:
@@ -1843,7 +1844,8 @@ def load_checkpoint(path: Path, **parts: Any) -> dict[str, Any]:
         checkpoint: dict[str, Any] = torch.load(path, "cpu", weights_only=True, mmap=True)
         if checkpoint["format_version"] not in range(1, FORMAT_VERSION + 1):
             raise ValueError(f"its format is {checkpoint['format_version']}, not {FORMAT_VERSION}")
-    if missing := ", ".join(name for name in parts if name not in checkpoint):
+    missing = ", ".join(name for name in parts if name not in checkpoint)
+    if missing:
         raise UserError(f"cannot resume from {path}: it holds no {missing}; --evaluate plays it")
     with user_error(advice, Exception):
         if checkpoint["format_version"] in MIGRATIONS:
@@ -1933,8 +1935,10 @@ def validator(hint: Any) -> pydantic.TypeAdapter[Any]:
 
 def read_config(path: Path, argv: list[str] | None = None) -> dict[str, Any]:
     config, hints = read_json(path), get_type_hints(Command, include_extras=True)
-    if unknown := [name for name in config if name not in hints]:
-        raise UserError(f"{path}: unknown setting {unknown[0]!r}; see --help, and write _ for -")
+    script = path.with_name("script.py")
+    cure = f"use the run's own {script}" if script.exists() else "see --help, and write _ for -"
+    for name in config.keys() - hints.keys():
+        raise UserError(f"{path}: unknown setting {name!r}; {cure}")
     names = [name for name in config if name not in NEVER_RESTORED]
     settings = {name: checked(hints[name], config[name], f"{path}: {name}") for name in names}
     if "resume" in config and "run_dir" in config:  # a run wrote it, with its preset applied

@@ -892,8 +892,10 @@ def finish_together(
 
     if isinstance(run, Run):
         return dict(world().bcast(run.finish(summon_and_evaluate)))
-    while (result := world().bcast(None)) is None:
+    result = world().bcast(None)
+    if result is None:
         run.finish(evaluate)
+        result = world().bcast(None)
     return dict(result)
 
 
@@ -1154,7 +1156,7 @@ class Run:
         self.started = time.perf_counter()
         return self
 
-    def __exit__(self, _kind: object, error: object, _traceback: object) -> None:
+    def __exit__(self, _kind: object = None, error: object = None, *_traceback: object) -> None:
         with self.cleanup:
             crashed = isinstance(error, Exception) and not isinstance(error, FloatingPointError)
             if crashed and self.step > self.first_step and not self.mid_update:
@@ -1408,7 +1410,8 @@ def load_checkpoint(path: Path, **parts: Any) -> dict[str, Any]:
         checkpoint: dict[str, Any] = torch.load(path, "cpu", weights_only=True, mmap=True)
         if checkpoint["format_version"] not in range(1, FORMAT_VERSION + 1):
             raise ValueError(f"its format is {checkpoint['format_version']}, not {FORMAT_VERSION}")
-    if missing := ", ".join(name for name in parts if name not in checkpoint):
+    missing = ", ".join(name for name in parts if name not in checkpoint)
+    if missing:
         raise UserError(f"cannot resume from {path}: it holds no {missing}; --evaluate plays it")
     with user_error(advice, Exception):
         if checkpoint["format_version"] in MIGRATIONS:
@@ -1498,8 +1501,10 @@ def validator(hint: Any) -> pydantic.TypeAdapter[Any]:
 
 def read_config(path: Path, argv: list[str] | None = None) -> dict[str, Any]:
     config, hints = read_json(path), get_type_hints(Command, include_extras=True)
-    if unknown := [name for name in config if name not in hints]:
-        raise UserError(f"{path}: unknown setting {unknown[0]!r}; see --help, and write _ for -")
+    script = path.with_name("script.py")
+    cure = f"use the run's own {script}" if script.exists() else "see --help, and write _ for -"
+    for name in config.keys() - hints.keys():
+        raise UserError(f"{path}: unknown setting {name!r}; {cure}")
     names = [name for name in config if name not in NEVER_RESTORED]
     settings = {name: checked(hints[name], config[name], f"{path}: {name}") for name in names}
     if "resume" in config and "run_dir" in config:  # a run wrote it, with its preset applied
@@ -1622,7 +1627,7 @@ def main(argv: list[str] | None = None) -> None:
             time.sleep(wait)
         status = report(error)
         if status is None:
-            notify(traceback.format_exc())
+            notify(traceback.format_exc().rstrip())
         time.sleep(wait if status != 2 else 0)
         end_all_ranks(status or 1)
 

@@ -13,6 +13,7 @@ import ppo_atari_hivemind as script
 
 rig = os.environ["PEER_RIG"].split()
 join, collect, average = script.Swarm.join, script.collect_rollout, script.Link.average
+update = script.update_agent
 send = AllReduceRunner._generate_input_for_peer
 
 
@@ -24,11 +25,10 @@ def join_and_wait(swarm):
         swarm.announce(playing=True)
 
 
-def collect_and_record(envs, obs, agent, rollout, args):
-    played = collect(envs, obs, agent, rollout, args)
+def record_and_update(agent, optimizer, rollout, args):
     batch = rollout.minibatch(torch.arange(rollout.values.numel()))
     torch.save((agent.state_dict(), batch), Path(args.run_dir, "played.pt"))
-    return played
+    return update(agent, optimizer, rollout, args)
 
 
 def collect_slowly(*arguments):
@@ -56,7 +56,7 @@ if "deaf" in rig:  # no state can be had while this file exists
         None if Path(os.environ["DEAF"]).exists() else download(link)
     )
 if "record" in rig:
-    script.collect_rollout = collect_and_record
+    script.update_agent = record_and_update
 if "slow" in rig:
     script.collect_rollout = collect_slowly
 if "poison" in rig:

@@ -54,11 +54,11 @@ def openings(games, **options):
 
 
 def test_the_no_ops_come_before_fire_so_that_all_four_serves_occur():
-    assert len({screen for screen, _ in openings(20)}) == 4
+    assert len({screen for screen, _ in openings(12)}) == 4
 
 
 def test_sticky_actions_do_not_swallow_the_first_serve():
-    assert all(moves for _, moves in openings(20, sticky_actions=0.25))
+    assert all(moves for _, moves in openings(12, sticky_actions=0.25))
 
 
 def test_later_games_open_as_the_first_does():

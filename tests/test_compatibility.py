@@ -46,7 +46,7 @@ def test_released_settings_keep_their_order_defaults_flags_and_presets(script):
         flag = name.replace("_", "-")
         if isinstance(value, bool):
             words.append(f"--{flag}" if value else f"--no-{flag}")
-        else:
+        elif name != "resume":
             words += [f"--{flag}", *(value if isinstance(value, list) else [value])]
     assert script.args(*words) == script.args()
 

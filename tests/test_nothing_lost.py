@@ -110,8 +110,8 @@ def test_half_an_update_is_not_saved(script, run, monkeypatch):
 @pytest.mark.parametrize("size", [500, 150_000], ids=["nothing fits", "only records fit"])
 def test_a_full_disk_at_the_start_does_not_block_the_directory(script, run, tmp_path, size):
     program = script.edited(tmp_path, LIMIT_FILES.format(method="__enter__", size=size))
-    wide = {"Box": "--hidden-size 256" if script is TRPO else "", "Discrete": "--trunk-sizes 9000"}
-    flags = *script.flags(), *wide.get(script.kind, "").split(), "--run-dir", run
+    wide = {TRPO: "--hidden-size 256", BDQ: "--trunk-sizes 900", DQN: "--trunk-sizes 9000"}
+    flags = *script.flags(), *wide.get(script, "").split(), "--run-dir", run
     process = Process(program, *flags).wait()
     assert process.status == 1 and "Traceback" not in process.stderr
     assert "no space" in process.stderr.splitlines()[-1] and not list(run.glob("*.tmp"))

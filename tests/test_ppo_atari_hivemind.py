@@ -98,7 +98,8 @@ def test_gradients_are_summed_across_a_resume_and_stepped_once_a_round(tmp_path)
     assert before["swarm"]["samples"] == 32 and flat(before["swarm"]["gradients"].values()).any()
     assert HIVE.run("--resume", tmp_path, *NO_STEP).status == 0
     assert same(checkpoint(tmp_path)["swarm"], before["swarm"])
-    assert HIVE.run("--resume", tmp_path, "--total-timesteps", 96).result["swarm_epoch"] == 2
+    flags = "--total-timesteps", 96, "--max-minutes", "None"
+    assert HIVE.run("--resume", tmp_path, *flags).result["swarm_epoch"] == 2
     after = checkpoint(tmp_path)
     assert after["optimizer"]["state"][0]["step"] == 2
     assert not flat(after["swarm"]["gradients"].values()).any()
@@ -348,9 +349,8 @@ def test_a_peer_that_cannot_catch_up_contributes_nothing_until_it_can(tmp_path):
 def test_peers_that_were_all_stopped_find_each_other_again_and_leave_no_socket(tmp_path):
     peers = pair(tmp_path, "--checkpoint-minutes", 0)
     addresses = [invitation(process) for process in peers]
-    folders = {
-        Path(c.laddr).parent for p in family(peers[0]) for c in p.net_connections("unix") if c.laddr
-    }
+    sockets = [c.laddr for helper in family(peers[0]) for c in helper.net_connections("unix")]
+    folders = {Path(place).parent for place in sockets if "hivemind" in place}
     for process in peers:
         process.wait_until(lambda p=process: checkpoint(p.dir)["swarm"]["max_peers"] == 2)
     for process in peers:

@@ -73,6 +73,12 @@ def test_an_edited_script_gets_a_notice_whose_command_uses_the_stored_one(script
     assert earlier.read_bytes() == original
 
 
+def test_a_setting_that_only_the_run_s_script_has_points_to_that_script(script, saved):
+    config = json.loads((saved / "config.json").read_text())
+    (saved / "config.json").write_text(json.dumps(config | {"rnd_coef": 0.1}))
+    script.run("--evaluate", saved).assert_refused("rnd_coef", saved / "script.py")
+
+
 def test_an_edited_level_gets_a_notice(run, tmp_path):
     level = tmp_path / "hall.txt"
     level.write_text(".....\n")
