@@ -488,12 +488,14 @@ def update(
     args: Args,
 ) -> dict[str, Tensor]:
     """Steps of the optimiser on batches from the replay. Returns the metrics of the last one."""
+    parameters = weights_of(optimizer)
     for _ in range(args.gradient_steps):
         batch = replay.sample(args, rng, agent.device)
         loss, metrics = dqn_loss(agent, target, curiosity, batch, args)
-        optimizer.zero_grad()
+        for p in parameters:  # all that `optimizer.zero_grad()` does, in far less time
+            p.grad = None
         loss.backward()
-        clip_gradients(weights_of(optimizer), args.max_grad_norm)
+        clip_gradients(parameters, args.max_grad_norm)
         optimizer.step()
     replay.fresh = 0
     return metrics

@@ -485,11 +485,12 @@ def collect(
     episodes = []
     with failing_together():
         act = agent.numpy_policy(examples=rollout.obs)
-        noise = rng.normal(0, agent.log_std.detach().exp().numpy(), rollout.actions.shape)
+        std = agent.log_std.detach().exp().numpy()
+        noise = rng.normal(0, std, rollout.actions.shape).astype(np.float32)
         for t in range(len(rollout.obs)):
             check_finite(observation=obs)
             rollout.obs[t] = obs
-            rollout.actions[t] = act(obs) + noise[t].astype(np.float32)
+            rollout.actions[t] = act(obs) + noise[t]
             for i, task in enumerate(tasks):
                 obs[i], reward, terminated, truncated = task.step(rollout.actions[t, i], args)
                 rollout.next_obs[t, i], rollout.rewards[t, i] = obs[i], reward
