@@ -217,7 +217,7 @@ class Args:
     network: Literal["nature", "small"] = "nature"
     """the trunk of Mnih et al. 2015, or that of 2013, which takes a third of the arithmetic"""
     normalize_obs: bool = False
-    """standardise each pixel by its running mean and variance"""
+    """standardise each pixel by its running mean and variance, as a grid's codes always are"""
     clip_rewards: tyro.conf.DisallowNone[bool | None] = None
     """the learner sees the signs of rewards; by default only on Atari, and others are scaled"""
 
@@ -360,22 +360,23 @@ class Agent(nn.Module):
         self.actor = layer_init(nn.Linear(width, self.num_actions), args.policy_gain)
         self.critic = layer_init(nn.Linear(width, 1), args.value_gain)
 
-        self.obs_moments = RunningMoments((1, *shape), 255.0) if args.normalize_obs else None
-        self.return_moments = None if clips_rewards(args) else RunningMoments((), 1.0)
         self.sees_codes = max(shape[1:]) <= MAX_GRID
+        normalizes = args.normalize_obs or self.sees_codes
+        self.obs_moments = RunningMoments((1, *shape), 255.0) if normalizes else None
+        self.return_moments = None if clips_rewards(args) else RunningMoments((), 1.0)
         self.mixed = use_bfloat16(args.precision, device)  # mixed precision
         # Convolutions are fastest with the channels last in memory. The shapes stay as they are.
         self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def inputs(self, obs: Tensor) -> Tensor:
         """From values of 0 to 255 to what the trunk reads. The work is in place, on a copy."""
-        if self.obs_moments is not None:
-            # The still background becomes zero. The floor keeps a flicker from looking like a ball.
-            std = (self.obs_moments.var + (0.01 if self.sees_codes else 25)).sqrt()
-            centred = obs.to(torch.float32, copy=True).sub_(self.obs_moments.mean)
-            return centred.div_(std).clamp_(-5, 5)
-        pixels = obs.to(torch.bfloat16 if self.mixed else torch.float32, copy=True)
-        return pixels.log1p_() if self.sees_codes else pixels.div_(255)  # codes 1 and 2 must differ
+        if self.obs_moments is None:
+            return obs.to(torch.bfloat16 if self.mixed else torch.float32, copy=True).div_(255)
+        # The still background becomes zero, and what moves becomes large.
+        centred = obs.to(torch.float32, copy=True).sub_(self.obs_moments.mean)
+        if self.sees_codes:  # no clamp, which would make rare codes look alike
+            return centred.div_((self.obs_moments.var + 0.01).sqrt()).asinh_()
+        return centred.div_((self.obs_moments.var + 25).sqrt()).clamp_(-5, 5)
 
     def forward(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         """From (batch, 4, 84, 84): log π (batch, actions) and values (batch,)."""
@@ -1442,6 +1443,8 @@ def collect(
         sizes = args.num_steps, args.num_envs, agent.num_actions
         fitting = Rollout(*sizes, rollout.obs.device, envs.single_observation_space)
         rollout.pixels, rollout.obs = fitting.pixels, fitting.obs
+    elif agent.obs_moments is not None and rollout.log_pi.any():  # the last rollout's turn
+        agent.obs_moments.update(rollout.obs[::4].flatten(0, 1))
     player: Any = SimpleNamespace(act=act, values=agent.values)
     played = collect_rollout(envs, obs, player, rollout, replace(args, cuda_graphs=False))
     rollout.advantages.copy_(estimate_advantages(agent, rollout, args)[0])

@@ -846,10 +846,9 @@ def agree_on_settings(args: Args) -> Args:
     """Only rank 0 reads the files of a run that is resumed, or started from."""
     if world().rank == 0:
         args = with_saved_settings(args)
-        if args.init_from and not args.resume and Path(args.init_from, "config.json").exists():
-            source = read_config(
-                Path(args.init_from, "config.json")
-            )  # its actions keep their scale
+        config = Path(args.init_from or "", "config.json")
+        if args.init_from and not args.resume and config.exists():  # its actions keep their scale
+            source = read_config(config)
             rescaled = source.get("rescale_actions", True) and not source.get("legacy_env")
             args = replace(args, rescale_actions=rescaled)
     return replace(args, **world().bcast(asdict(args)))

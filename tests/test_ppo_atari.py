@@ -96,17 +96,26 @@ def test_pixels_are_standardised_by_statistics_that_only_an_update_changes(tmp_p
     assert checkpoint(tmp_path)["agent"]["obs_moments.batches"] == 4
 
 
+def test_a_grid_s_rare_codes_stay_apart():
+    agent = collected(replace(SMALL, env_id=PPO.game("Match")))[0]
+    agent.obs_moments.update(torch.ones(2, 4, 6, 6))
+    codes = torch.tensor([1, 5, 6]).view(3, 1, 1, 1).expand(3, 4, 6, 6)
+    assert agent.inputs(codes)[:, 0, 0, 0].numpy() == pytest.approx(np.arcsinh([0, 40, 50]))
+
+
 def test_the_earlier_collect_and_update_train_as_train_does(tmp_path):
-    PPO.train_here(tmp_path, game="Match", steps=16)
+    PPO.train_here(tmp_path, "--no-anneal-lr", game="Match", steps=32)
     args = PPO.args(*PPO.flags("Match"))
     ppo.set_up_torch(args)
     envs = ppo.make_envs(args, 2)
     agent, rollout = ppo.Agent(envs, args, CPU), ppo.Rollout(8, 2, 2, CPU)
     optimizer = torch.optim.Adam(agent.parameters(), 2.5e-4, eps=1e-5, fused=True)
     obs, _ = envs.reset(seed=ppo.derive_seeds(1, "training from 0", 2))
-    ppo.collect(envs, obs, agent, agent.act, rollout, args)
-    ppo.update(partial(ppo.gradient_step, agent, optimizer, rollout, args), rollout, args)
-    assert same(agent.state_dict(), checkpoint(tmp_path)["agent"])
+    for _ in range(2):
+        obs, _ = ppo.collect(envs, obs, agent, agent.act, rollout, args)
+        ppo.update(partial(ppo.gradient_step, agent, optimizer, rollout, args), rollout, args)
+    trained = checkpoint(tmp_path)["agent"]
+    assert all(same(weights.data, trained[name]) for name, weights in agent.named_parameters())
 
 
 @pytest.mark.parametrize("norm_adv", [True, False])

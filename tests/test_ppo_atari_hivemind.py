@@ -69,6 +69,10 @@ def flat(tensors):
     return torch.cat([tensor.flatten() for tensor in tensors])
 
 
+def learned(agent_state):
+    return flat(tensor for name, tensor in agent_state.items() if "moments" not in name)
+
+
 def moments(state):
     return flat(part["exp_avg"] for part in state["state"].values())
 
@@ -149,7 +153,7 @@ def test_two_peers_learn_a_game_and_end_with_the_same_weights(tmp_path, mode, co
     size, total = {"local": (128, 768), "gradients": (32, 1024)}[mode]
     flags = "--mode", mode, "--target-batch-size", size, "--swarm-timesteps", total
     flags += "--learning-rate", 1e-3, "--num-minibatches", 1, "--update-epochs", 2
-    flags += "--normalize-obs", "--eval-episodes", 32, *["--averaging-compression"] * compressed
+    flags += "--eval-episodes", 32, *["--averaging-compression"] * compressed
     peers = pair(tmp_path, *flags, GAME_SEED_LOG=str(tmp_path / "seeds.txt"))
     results = [p.wait().result for p in peers]
     for result in results:
@@ -183,10 +187,10 @@ def test_a_round_of_gradients_equals_one_large_batch_step(tmp_path, compressed):
     assert torch.nn.utils.clip_grad_norm_(agent.parameters(), 0.05) > 0.05
     optimizer.step()
 
-    start = flat(weights.values())
-    expected = moments(optimizer.state_dict()), flat(agent.state_dict().values()) - start
+    start = learned(weights)
+    expected = moments(optimizer.state_dict()), learned(agent.state_dict()) - start
     for saved in (checkpoint(p.dir) for p in peers):
-        found = moments(saved["optimizer"]), flat(saved["agent"].values()) - start
+        found = moments(saved["optimizer"]), learned(saved["agent"]) - start
         gradient, step = ((a - b).norm() / b.norm() for a, b in zip(found, expected, strict=True))
         if compressed:  # the step also bears the rounding of the weights to float16
             assert 1e-3 < gradient < 0.05 and step < 0.25
@@ -201,9 +205,9 @@ def test_a_round_of_weights_is_their_mean_by_samples(tmp_path):
     peers = pair(tmp_path, *flags, rigs=("lockstep", "lockstep record"), second=second)
     assert [p.wait().result["steps"] for p in peers] == [16, 48]
     assert PPO.train(tmp_path / "alone", "--clip-rewards", game="Match", steps=16).status == 0
-    moved = flat(checkpoint(tmp_path / "alone")["agent"].values())
-    still = flat(torch.load(peers[1].dir / "played.pt")[0].values())
-    mean = flat(checkpoint(peers[0].dir)["agent"].values())
+    moved = learned(checkpoint(tmp_path / "alone")["agent"])
+    still = learned(torch.load(peers[1].dir / "played.pt")[0])
+    mean = learned(checkpoint(peers[0].dir)["agent"])
     torch.testing.assert_close(mean, 0.25 * moved + 0.75 * still, rtol=0, atol=1e-6)
     assert_agreement(peers, compressed=False)
 
