@@ -21,6 +21,10 @@ Step = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
 
 MAX_JOINT_ACTIONS = 1024
 HUGE = 1e15  # people write the largest float32 for "no bound"
+BOX2D_ADVICE = (
+    "Box2D is missing: pip install box2d. With no wheel, as on Python 3.14 or Linux on ARM: "
+    "pip install swig setuptools, then pip install --no-build-isolation box2d-py"
+)
 
 # Their running statistics would start anew at each resume and in each evaluation episode.
 FORGETFUL_WRAPPERS = {
@@ -54,6 +58,10 @@ def make(
     def make_with(**defaults: Any) -> Env:
         try:
             return gym.make(env_id, **copy.deepcopy(defaults | given))  # it may change them
+        except gym.error.DependencyNotInstalled as error:
+            if "Box2D" in str(error):  # Gymnasium's advice fails on Linux on ARM
+                raise gym.error.DependencyNotInstalled(BOX2D_ADVICE) from error
+            raise
         except complaints as error:
             raise gym.error.Error(f"cannot take these --env-kwargs: {error}") from error
 

@@ -68,9 +68,13 @@ def test_every_command_of_the_wheel_trains_and_a_git_url_installs_the_same(sourc
 
 def test_the_package_needs_what_requirements_txt_pins():
     pinned = re.findall(r"^([\w-]+)==", (ROOT / "requirements.txt").read_text(), re.MULTILINE)
-    assert sorted(re.match(r"[\w-]+", line)[0] for line in PROJECT["dependencies"]) == sorted(
-        pinned
-    )
+    assert {re.match(r"[\w-]+", line)[0] for line in PROJECT["dependencies"]} == set(pinned)
+
+
+def test_without_box2d_its_tasks_give_an_install_command_and_others_train(tmp_path):
+    program = BDQ.edited(tmp_path, "import sys; sys.modules['Box2D'] = None")
+    Process(program, cwd=tmp_path).wait().assert_refused("pip install box2d", "box2d-py")
+    assert Process(program, *BDQ.flags(), cwd=tmp_path).wait().result["finished"]
 
 
 @pytest.mark.parametrize(
