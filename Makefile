@@ -31,11 +31,11 @@ footer:
 
 figures: .venv/.extras
 	@for name in $(CURVES); do \
-		$(BIN)/python benchmarks/plot.py benchmarks/results/$$name.json \
-			--marks benchmarks/results/marks.json --output docs/$$name.png || exit 1; \
+		$(BIN)/plainrl report benchmarks/results/$$name.json --unfinished \
+			--marks benchmarks/results/marks.json --plot docs/$$name.png || exit 1; \
 	done
-	$(BIN)/python benchmarks/plot.py benchmarks/results/ppo_atari.json \
-		benchmarks/results/ppo_atari_hivemind.json --output docs/ppo_atari_hivemind.png
+	$(BIN)/plainrl report benchmarks/results/ppo_atari.json --unfinished \
+		benchmarks/results/ppo_atari_hivemind.json --plot docs/ppo_atari_hivemind.png
 
 .venv/.basic: requirements.txt
 	$(PYTHON) -m venv .venv
@@ -43,7 +43,7 @@ figures: .venv/.extras
 	touch $@
 
 .venv/.extras: .venv/.basic pyproject.toml
-	$(BIN)/python -m pip install -r requirements.txt -e ".[hivemind,run,track,bench,dev]"
+	$(BIN)/python -m pip install -r requirements.txt -e ".[hivemind,run,track,plot,tune,slurm,export,bench,dev]"
 	touch $@
 
 # Tianshou has many dependencies of its own, so it is kept apart, on the same torch and Box2D.

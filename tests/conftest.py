@@ -10,8 +10,9 @@ os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 import pytest
 import torch
 
-pytest.register_assert_rewrite("tests.scripts")
+pytest.register_assert_rewrite("tests.scripts", "tests.command")
 
+from tests.command import plainrl  # noqa: E402, F401  (a fixture)
 from tests.scripts import SCRIPTS, Process  # noqa: E402
 
 

@@ -52,10 +52,12 @@ def test_every_command_of_the_wheel_trains_and_a_git_url_installs_the_same(sourc
     build = [sys.executable, "-m", "pip", "wheel", *OFFLINE, "--wheel-dir", tmp_path, source]
     subprocess.run(build, check=True)
     from_wheel = install(next(tmp_path.glob("*.whl")), tmp_path / "wheel")
-    assert len(PROJECT["scripts"]) == len(SCRIPTS)
+    assert len(PROJECT["scripts"]) == len(SCRIPTS) + 1
     for script in (PPO, HIVE, BDQ, TRPO):
         assert trains(tmp_path / "wheel", script)
     assert trains(tmp_path / "wheel", DQN, "--level", "shelves")
+    report = [tmp_path / "wheel/bin/plainrl", "report", tmp_path / "wheel/runs"]
+    assert "| dqn_factory " in subprocess.check_output(report, text=True)
 
     def files(site):
         paths = [*site.glob("**/*.py"), *site.glob("environments/**/*.txt")]

@@ -1,0 +1,33 @@
+"""Many runs of plainrl's scripts, or of your copies of them.
+
+    plainrl sweep     train scripts over seeds and a grid of settings, here or on Slurm
+    plainrl tune      search for good settings
+    plainrl report    compare runs: tables, a figure, a CSV file
+    plainrl export    write a run's policy as an ONNX file
+
+Each has its own --help.
+"""
+
+import importlib
+import io
+import sys
+
+from plainrl.errors import Parser, exit_with
+
+
+def dispatch(argv: list[str]) -> int:
+    parser = Parser("plainrl", __doc__)
+    parser.add_argument("command", choices=["sweep", "tune", "report", "export"])
+    command = parser.parse_args(argv[:1] or ["--help"]).command
+    status: int = importlib.import_module(f"plainrl.{command}").main(argv[1:])
+    return status
+
+
+def main(argv: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for names that the console cannot show
+    exit_with(lambda: dispatch(sys.argv[1:] if argv is None else argv))
+
+
+if __name__ == "__main__":
+    main()

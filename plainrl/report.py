@@ -1,0 +1,147 @@
+"""Compare runs: a Markdown table for each task and, if asked, a figure and a CSV file.
+
+    plainrl report runs/idea --baseline ppo_atari --reach 15 --plot idea.pdf --csv idea.csv
+
+Runs with the same name, code and settings form a group. Unfinished, duplicate and unreadable runs
+are left out, and listed.
+"""
+
+import argparse
+import math
+from pathlib import Path
+from typing import Any
+
+from plainrl.errors import Parser, UserError, read_json, require_extra, user_error
+from plainrl.events import scalar_tags
+from plainrl.groups import form_groups, label_groups, rename, select
+from plainrl.runs import RETURN, Run, read_runs
+from plainrl.tables import ENOUGH_SEEDS, FEW_SEEDS, Comparison
+
+PICTURES = ".png", ".pdf", ".svg", ".jpg", ".jpeg", ".tif", ".tiff", ".webp"
+
+
+def parse_args(argv: list[str]) -> argparse.Namespace:
+    parser = Parser("plainrl report", __doc__)
+    add = parser.add_argument
+    add("paths", nargs="+", type=Path, metavar="DIR", help="runs, or directories that hold some")
+    add("--baseline", metavar="WORDS", help="the group to beat: words of its label")
+    add("--score", default="eval_return_mean", metavar="KEY", help="in result.json (%(default)s)")
+    reach = "give the steps and minutes until the curve rises to this score"
+    add("--reach", action="append", default=[], metavar="[TASK=]SCORE", help=reach)
+    scales = "aggregate the tasks, each scaled by JSON {task: [low, high]}"
+    add("--normalize", "--normalise", type=Path, metavar="FILE", help=scales)
+    label = "rename the group that has these words in its label"
+    add("--label", nargs=2, action="append", default=[], metavar=("WORDS", "NAME"), help=label)
+    add("--unfinished", action="store_true", help="show unfinished runs, in groups of their own")
+    add("--csv", type=Path, metavar="FILE", help="write a row for each run")
+    add("--plot", type=Path, metavar="FILE", help="draw the curves, as PNG, PDF or SVG")
+    add("--tag", default=RETURN, help="the TensorBoard scalar for the curves (%(default)s)")
+    add("--x", choices=["steps", "minutes"], default="steps", help="the curves' axis (steps)")
+    add("--marks", type=Path, metavar="FILE", help="draw JSON {task: {source: score}} as lines")
+    args = parser.parse_intermixed_args(argv)
+    if args.plot and args.plot.suffix.lower() not in PICTURES:
+        raise UserError(f"--plot {args.plot} must end in one of {', '.join(PICTURES)}")
+    if args.csv and args.csv.suffix.lower() == ".json":  # a slip would overwrite results
+        raise UserError(f"--csv {args.csv} must not be a JSON file")
+    return args
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def read_goals(texts: list[str], tasks: list[str]) -> dict[str, float]:
+    goals: dict[str, float] = {}
+    for text in texts:
+        task, _, score = text.rpartition("=")
+        if task and task not in tasks:
+            raise UserError(f"--reach {text}: the tasks are {', '.join(tasks)}")
+        with user_error(f"--reach {text} must be SCORE or TASK=SCORE", ValueError):
+            goals |= dict.fromkeys([task] if task else tasks, float(score))
+    return goals
+
+
+def read_scales(path: Path, tasks: list[str]) -> dict[str, list[float]]:
+    scales: dict[str, Any] = read_json(path)
+    for task in tasks:
+        scale = scales.get(task)
+        pair = isinstance(scale, list) and len(scale) == 2 and all(map(is_number, scale))
+        if not pair or scales[task][0] >= scales[task][1]:
+            raise UserError(f'{path} must hold "{task}": [low, high], two numbers that rise')
+    return scales
+
+
+def read_marks(path: Path) -> dict[str, dict[str, float]]:
+    marks: dict[str, Any] = read_json(path)
+    for task, scores in marks.items():
+        if not isinstance(scores, dict) or not all(map(is_number, scores.values())):
+            raise UserError(f'{path}: "{task}" must hold numbers by name, as in {{"human": 30.5}}')
+    return marks
+
+
+def check_names(args: argparse.Namespace, runs: list[Run]) -> None:
+    """A mistyped --score or --tag must not pass for a lack of data."""
+    if args.score != "eval_return_mean" and all(run.number(args.score) is None for run in runs):
+        keys = {key for run in runs for key in run.result if run.number(key) is not None}
+        raise UserError(f"--score {args.score} is not one of {', '.join(sorted(keys))}")
+    if (args.plot or args.reach) and not any(run.curve.size for run in runs):
+        tags = ", ".join(sorted(scalar_tags(Path(runs[0].place)))) or RETURN
+        raise UserError(f"no run has logged --tag {args.tag}; the first has {tags}")
+
+
+def gather(args: argparse.Namespace) -> tuple[list[Run], list[str]]:
+    """The runs to compare, and a line for each that is left out."""
+    runs, left_out = read_runs(args.paths, args.tag)
+    if not args.unfinished:
+        advice = "unfinished (--unfinished shows it)"
+        left_out += [f"{run.place}: {advice}" for run in runs if not run.finished]
+        runs = [run for run in runs if run.finished]
+    if not runs:
+        reason = f"; {len(left_out)} left out, such as {left_out[0]}" if left_out else ""
+        raise UserError(f"no run to report in {', '.join(map(str, args.paths))}{reason}")
+    return runs, left_out
+
+
+def main(argv: list[str]) -> int:
+    args = parse_args(argv)
+    if args.plot:
+        require_extra("plot")
+    marks = read_marks(args.marks) if args.marks else {}
+    runs, left_out = gather(args)
+    check_names(args, runs)
+
+    groups, duplicates = form_groups(runs)
+    unsaid = label_groups(groups)
+    for words, name in args.label:
+        rename(groups, select(groups, words, "--label"), name)
+    baseline = select(groups, args.baseline, "--baseline") if args.baseline else []
+    groups.sort(key=lambda group: group not in baseline)
+    tasks = list(dict.fromkeys(run.task for run in runs))
+    comparison = Comparison(groups, args.score, baseline, read_goals(args.reach, tasks))
+
+    parts = [comparison.task_table(task) for task in tasks]
+    if args.normalize:
+        parts.append(comparison.aggregate_table(read_scales(args.normalize, tasks)))
+    if any(
+        len(group.scores(task, args.score)) < ENOUGH_SEEDS
+        for group in groups
+        for task in group.tasks
+    ):
+        parts.append(FEW_SEEDS)
+    if unsaid:
+        parts.append(f"Where a label does not say otherwise: {' '.join(unsaid)}")
+    if left_out or duplicates:
+        parts.append("\n- ".join(["## Left out\n", *left_out, *duplicates]))
+    print("\n\n".join(parts), flush=True)
+
+    if args.csv:
+        with user_error(f"cannot write --csv {args.csv}", OSError):
+            args.csv.parent.mkdir(parents=True, exist_ok=True)
+            comparison.write_csv(args.csv)
+    if args.plot:
+        from plainrl import figure
+
+        with user_error(f"cannot write --plot {args.plot}", OSError):
+            args.plot.parent.mkdir(parents=True, exist_ok=True)
+            figure.save(groups, args.x, args.tag, marks, args.plot)
+    return 0
