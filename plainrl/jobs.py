@@ -1,0 +1,96 @@
+"""One run of a script, as a process with a log."""
+
+import os
+import shlex
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from plainrl.errors import UserError, one_line, read_json
+from plainrl.runs import DAMAGE, Settings, is_finished, read_result
+
+FINISHED, STOPPED, NOT_STARTED = "finished", "stopped", "not started"
+
+
+def environment(home: Path) -> dict[str, str]:
+    """A snapshot must find the modules that lie beside its original."""
+    paths = filter(None, [str(home), os.environ.get("PYTHONPATH")])
+    return os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+
+
+@dataclass
+class Job:
+    directory: Path
+    script: Path
+    home: Path  # the folder of the script's original
+    flags: list[str]
+    settings: Settings
+    note: str = ""  # what sets it apart in its grid
+    state: str = NOT_STARTED  # or FINISHED, STOPPED, or what went wrong
+
+    def __post_init__(self) -> None:
+        self.log = self.directory / "log.txt"
+        if self.has_finished():
+            self.state = FINISHED
+
+    def __str__(self) -> str:
+        return f"{self.directory}{f' ({self.note})' if self.note else ''}: {self.state}"
+
+    def has_finished(self) -> bool:
+        with suppress(UserError, *DAMAGE):
+            config = read_json(self.directory / "config.json")
+            return is_finished(config, read_result(self.directory))
+        return False
+
+    def command(self, threads: int | None) -> list[str]:
+        place = ["--run-dir", str(self.directory)]
+        if "auto_resume" in self.settings:
+            place.append("--auto-resume")
+        elif (self.directory / "checkpoint.pt").exists():  # a copy from the first release
+            place[0] = "--resume"
+        else:
+            (self.directory / "config.json").unlink(missing_ok=True)  # it died before it began
+        # Always given, or a resumed run would keep those of its last invocation.
+        limits = ["--num-threads", str(threads), "--max-minutes", str(self.settings["max_minutes"])]
+        return [sys.executable, str(self.script), *self.flags, *limits, *place]
+
+    def start(
+        self, threads: int | None, gpu: str | None, prepare: Callable[[], object] | None
+    ) -> subprocess.Popen[bytes]:
+        threads = self.settings["num_threads"] or threads
+        variables = environment(self.home)
+        if threads:  # NumPy's pool does not listen to the script's flag
+            variables["OMP_NUM_THREADS"] = str(threads)
+        if gpu is not None:
+            variables["CUDA_VISIBLE_DEVICES"] = gpu
+        command = self.command(threads)
+        with open(self.log, "ab", buffering=0) as log:
+            log.write(os.fsencode(f"$ {shlex.join(command)}\n"))
+            return subprocess.Popen(
+                command,
+                env=variables,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                preexec_fn=prepare,
+            )
+
+    def end(self, status: int, asked_to_stop: bool) -> None:
+        if self.has_finished():
+            self.state = FINISHED
+        elif asked_to_stop or status == 0 or status > 128:  # by --max-minutes, or by a signal
+            self.state = STOPPED
+        elif status < 0:
+            self.state = f"failed: {signal.strsignal(-status)} (signal {-status})"
+        else:
+            self.state = f"failed: {last_line(self.log)}"
+
+
+def last_line(log: Path) -> str:
+    with suppress(OSError):
+        return one_line("".join(log.read_text(errors="replace").strip().splitlines()[-1:]))
+    return ""

@@ -1,0 +1,152 @@
+"""Runs jobs on this machine, several at a time, and stops them so that they save."""
+
+import math
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+
+from plainrl.jobs import FINISHED, Job
+from plainrl.progress import Progress
+from plainrl.runs import Settings
+
+Lane = Iterator[
+    Job
+]  # jobs that run one after another; it is asked for each when the last has ended
+
+STOPS = [
+    getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1") if hasattr(signal, n)
+]
+POLL_SECONDS = 0.1
+GRACE_SECONDS = 2  # from a second Ctrl-C to the kill
+
+
+def usable_cores() -> int:
+    """Those that this process may run on, or fewer if its container has a quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with suppress(OSError, ValueError):  # with no quota, the file says "max"
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        return min(cores or 1, math.ceil(quota / period))
+    return cores or 1
+
+
+@dataclass
+class Slot:
+    threads: int | None  # None leaves it to the script
+    gpu: str | None = None
+
+
+def share_out(jobs: int | None, most: int, gpus: list[str], settings: Settings) -> list[Slot]:
+    """A slot for each run at a time. There is no use for more than `most`."""
+    cores = usable_cores()
+    fitting = max(1, cores // (settings["num_threads"] or 1))
+    if gpus and ":" in settings["device"]:  # every run is to have that one
+        fitting, gpus = 1, []
+    size = max(1, min(most, jobs or min(fitting, len(gpus) or fitting)))
+    threads = max(1, cores // size) if size > 1 else None
+    return [Slot(threads, gpus[i % len(gpus)] if gpus else None) for i in range(size)]
+
+
+@contextmanager
+def catching(numbers: Iterable[int]) -> Iterator[list[int]]:
+    """These signals are only noted, in the list. Under nohup, SIGHUP stays ignored."""
+    caught: list[int] = []
+    heeded = [n for n in numbers if n == signal.SIGINT or signal.getsignal(n) != signal.SIG_IGN]
+    handlers = {n: signal.signal(n, lambda number, _: caught.append(number)) for n in heeded}
+    try:
+        yield caught
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+@dataclass
+class Running:
+    job: Job
+    lane: Lane
+    slot: Slot
+    process: subprocess.Popen[bytes]
+    lock: filelock.BaseFileLock
+
+
+class Pool:
+    def __init__(
+        self,
+        slots: list[Slot],
+        progress: Progress,
+        stops: Iterable[int] = STOPS,
+        prepare: Callable[[], object] | None = None,
+    ) -> None:
+        """`prepare` is called in each new process, before the script starts."""
+        self.free, self.progress, self.stops, self.prepare = slots[::-1], progress, stops, prepare
+        self.running: list[Running] = []
+
+    def run(self, lanes: Iterable[Lane]) -> int:
+        """Run the lanes to their ends. Returns the signal that stopped them sooner, or 0."""
+        waiting = iter(lanes)
+        with catching(self.stops) as self.caught:
+            try:
+                while not self.caught:
+                    while self.free and not self.caught and (lane := next(waiting, None)):
+                        self.advance(lane)
+                    if not self.running:
+                        break
+                    time.sleep(POLL_SECONDS)
+                    for lane in self.reap():
+                        self.advance(lane)
+            finally:
+                self.stop()
+                self.progress.close()
+        return self.caught[0] if self.caught else 0
+
+    def advance(self, lane: Lane) -> None:
+        """Start the lane's next job that has something to do."""
+        while not self.caught and (job := next(lane, None)):
+            if job.state != FINISHED:
+                try:
+                    return self.start(job, lane)
+                except filelock.Timeout:
+                    job.state = "running in another process"
+                except OSError as error:
+                    job.state = f"failed: {error}"
+            self.progress.end(job)
+
+    def start(self, job: Job, lane: Lane) -> None:
+        job.directory.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(job.directory / "log.lock")  # two sweeps must not share a log
+        lock.acquire(blocking=False)
+        process = job.start(self.free[-1].threads, self.free[-1].gpu, self.prepare)
+        self.running.append(Running(job, lane, self.free.pop(), process, lock))
+
+    def reap(self) -> list[Lane]:
+        """The lanes whose jobs have ended since the last look."""
+        ended = [run for run in self.running if run.process.poll() is not None]
+        for run in ended:
+            self.running.remove(run)
+            self.free.append(run.slot)
+            run.job.end(run.process.returncode, asked_to_stop=bool(self.caught))
+            run.lock.release()
+            self.progress.end(run.job)
+        self.progress.show([run.job for run in self.running])
+        return [run.lane for run in ended]
+
+    def stop(self) -> None:
+        """Not with SIGINT: after the terminal's own, a run would take it for a second Ctrl-C."""
+        if self.running:
+            self.progress.say("saving the runs; a second Ctrl-C does not wait")
+        for run in self.running if os.name == "posix" else ():  # on Windows it would kill them
+            run.process.terminate()
+        deadline = math.inf
+        while self.running:
+            if signal.SIGINT in self.caught[1:]:
+                deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+            for run in self.running if time.monotonic() > deadline else ():
+                run.process.kill()
+            time.sleep(POLL_SECONDS)
+            self.reap()
