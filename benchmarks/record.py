@@ -17,7 +17,16 @@ from plainrl.events import read_scalars
 from plainrl.runs import read_directory
 
 PERIODIC = "eval/periodic_return"
-TRACE = "script", "script_sha256", "git_commit", "git_dirty", "device", "precision", "ranks"
+TRACE = (
+    "script",
+    "script_sha256",
+    "git_commit",
+    "git_dirty",
+    "device",
+    "precision",
+    "ranks",
+    "files",
+)
 
 
 def command(config: dict[str, Any]) -> str:

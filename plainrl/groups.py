@@ -40,7 +40,9 @@ def spelled(value: object) -> str:
 def traits_of(run: Run) -> dict[str, str]:
     settings = {k: v for k, v in essential(run.config).items() if k not in NOT_TRAITS}
     ranks = {} if run.ranks is None else {"ranks": run.ranks}
-    return {k: spelled(v) for k, v in ({"code": run.code} | ranks | settings).items()}
+    # A file's hash goes under its path, so that it is compared only with other versions of itself.
+    files = {f"content({run.config.get(k, k)})": str(sha)[:8] for k, sha in run.files.items()}
+    return {k: spelled(v) for k, v in ({"code": run.code} | ranks | settings | files).items()}
 
 
 def form_groups(runs: list[Run]) -> tuple[list[Group], list[str]]:

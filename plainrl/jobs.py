@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from plainrl.errors import UserError, one_line, read_json
@@ -20,6 +21,17 @@ def environment(home: Path) -> dict[str, str]:
     """A snapshot must find the modules that lie beside its original."""
     paths = filter(None, [str(home), os.environ.get("PYTHONPATH")])
     return os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+
+
+@cache
+def repository(home: Path) -> dict[str, str]:
+    """Makes a snapshot record its original's git commit, wherever --log-dir is."""
+    with suppress(OSError, subprocess.SubprocessError):
+        question = ["git", "rev-parse", "--absolute-git-dir", "--show-toplevel"]
+        answer = subprocess.check_output(question, cwd=home, stderr=subprocess.DEVNULL)
+        paths = os.fsdecode(answer).splitlines()
+        return dict(zip(["GIT_DIR", "GIT_WORK_TREE"], paths, strict=False))
+    return {}
 
 
 @dataclass
@@ -62,7 +74,7 @@ class Job:
         self, threads: int | None, gpu: str | None, prepare: Callable[[], object] | None
     ) -> subprocess.Popen[bytes]:
         threads = self.settings["num_threads"] or threads
-        variables = environment(self.home)
+        variables = environment(self.home) | repository(self.home)
         if threads:  # NumPy's pool does not listen to the script's flag
             variables["OMP_NUM_THREADS"] = str(threads)
         if gpu is not None:

@@ -6,11 +6,11 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 import filelock
+import joblib
 
 from plainrl.jobs import FINISHED, Job
 from plainrl.progress import Progress
@@ -27,15 +27,6 @@ POLL_SECONDS = 0.1
 GRACE_SECONDS = 2  # from a second Ctrl-C to the kill
 
 
-def usable_cores() -> int:
-    """Those that this process may run on, or fewer if its container has a quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    with suppress(OSError, ValueError):  # with no quota, the file says "max"
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        return min(cores or 1, math.ceil(quota / period))
-    return cores or 1
-
-
 @dataclass
 class Slot:
     threads: int | None  # None leaves it to the script
@@ -44,7 +35,7 @@ class Slot:
 
 def share_out(jobs: int | None, most: int, gpus: list[str], settings: Settings) -> list[Slot]:
     """A slot for each run at a time. There is no use for more than `most`."""
-    cores = usable_cores()
+    cores = joblib.cpu_count()  # heeds the affinity, and a container's quota
     fitting = max(1, cores // (settings["num_threads"] or 1))
     if gpus and ":" in settings["device"]:  # every run is to have that one
         fitting, gpus = 1, []

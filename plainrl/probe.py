@@ -47,6 +47,14 @@ def parse(script: types.ModuleType, flags: list[str]) -> Any:
         raise script.UserError(one_line(words)) from None
 
 
+def resolve(script: types.ModuleType, flags: list[str]) -> dict[str, Any]:
+    """The settings that flags come to, and the hashes of files that they name, such as a level."""
+    args = parse(script, flags)
+    with suppress(AttributeError, KeyError, OSError):  # a missing file is the rehearsal's to report
+        return asdict(args) | {"files": script.run_details(args)["files"]}
+    return asdict(args)
+
+
 def rehearse(script: types.ModuleType, flags: list[str]) -> str:
     """Some mistakes, such as an unknown id, show only as a run sets up. Returns its device."""
     with tempfile.TemporaryDirectory() as directory:
@@ -73,7 +81,7 @@ def visible_gpus() -> list[str]:
 def answer(path: Path, to_parse: list[list[str]], to_rehearse: list[list[str]]) -> dict[str, Any]:
     script = import_script(path, "plainrl_script")
     try:
-        settings = [asdict(parse(script, flags)) for flags in to_parse]
+        settings = [resolve(script, flags) for flags in to_parse]
         devices = [rehearse(script, flags) for flags in to_rehearse]
     except script.UserError as error:
         raise UserError(f"{path}: {error}") from error

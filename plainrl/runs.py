@@ -44,6 +44,7 @@ class Run:
         versions = dict.fromkeys(call["script_sha256"][:8] for call in self.invocations)
         self.code = "+".join(versions) or "unknown"
         self.script = str(self.invocations[0]["script"]) if self.invocations else "unknown"
+        self.files = dict(self.invocations[-1].get("files", {})) if self.invocations else {}
         self.ranks = int(self.invocations[-1].get("ranks", 1)) if self.invocations else None
 
     def number(self, key: str) -> float | None:

@@ -2,12 +2,13 @@
 
 import argparse
 import getpass
+import io
 import math
 import shutil
 import signal
 import subprocess
 import time
-from contextlib import suppress
+from contextlib import redirect_stderr, suppress
 from pathlib import Path
 from typing import Any
 
@@ -103,7 +104,8 @@ class Array:
 
     def submit(self, jobs: list[Job], executor: submitit.Executor, cores: int) -> None:
         try:
-            sent = executor.map_array(Task(), jobs, [cores] * len(jobs))
+            with redirect_stderr(io.StringIO()):  # submitit prints what it is about to raise
+                sent = executor.map_array(Task(), jobs, [cores] * len(jobs))
         except (FailedJobError, FailedSubmissionError) as error:
             raise UserError(f"Slurm refused the jobs ({one_line(error)})") from error
         for job, sent_job in zip(jobs, sent, strict=True):

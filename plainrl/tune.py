@@ -60,7 +60,7 @@ def confirm(search: Search, args: argparse.Namespace) -> int:
     winner = search.winner()
     tuned_flags = [*args.flags, *winner]
     (tuned,) = search.script.check([tuned_flags], []).settings
-    kept = {k: v for k, v in essential(tuned).items() if k not in ("seed", "exp_name")}
+    kept = {k: v for k, v in essential(tuned).items() if k not in ("seed", "exp_name", "files")}
     best = args.log_dir / "best.json"
     with user_error(f"cannot write {best}", OSError):
         best.write_text(json.dumps(kept, indent=2) + "\n")

@@ -8,7 +8,6 @@ from pathlib import Path
 import psutil
 import pytest
 
-from plainrl import pool
 from plainrl.sweep import minutes
 from tests.command import invocations, start, stored, table_rows
 from tests.scripts import DQN, ROOT, saved_step
@@ -134,7 +133,7 @@ def test_a_second_ctrl_c_does_not_wait_for_a_run_that_hangs(plainrl):
     ],
 )
 def test_cores_and_gpus_are_shared_out(plainrl, monkeypatch, words, slots):
-    monkeypatch.setattr(pool, "usable_cores", lambda: 8)
+    monkeypatch.setattr("joblib.cpu_count", lambda: 8)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if "cuda" in words:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
