@@ -1,6 +1,7 @@
 """A user's mistake gets one line and exit status 2. A bug keeps its traceback."""
 
 import argparse
+import io
 import json
 import sys
 from collections.abc import Callable, Iterator
@@ -67,7 +68,12 @@ def require_extra(extra: str) -> None:
 
 def exit_with(command: Callable[[], int]) -> NoReturn:
     try:
-        sys.exit(command())
+        status = command()
+        print(end="", flush=True)
+        sys.exit(status)
+    except BrokenPipeError:  # as under `| head`
+        sys.stdout = io.StringIO()
+        sys.exit(141)
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

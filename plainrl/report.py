@@ -132,7 +132,6 @@ def main(argv: list[str]) -> int:
         parts.append(f"Where a label does not say otherwise: {' '.join(unsaid)}")
     if left_out or duplicates:
         parts.append("\n- ".join(["## Left out\n", *left_out, *duplicates]))
-    print("\n\n".join(parts), flush=True)
 
     if args.csv:
         with user_error(f"cannot write --csv {args.csv}", OSError):
@@ -144,4 +143,5 @@ def main(argv: list[str]) -> int:
         with user_error(f"cannot write --plot {args.plot}", OSError):
             args.plot.parent.mkdir(parents=True, exist_ok=True)
             figure.save(groups, args.x, args.tag, marks, args.plot)
+    print("\n\n".join(parts))  # last, so that `| head` does not cost the files
     return 0

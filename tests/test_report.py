@@ -37,13 +37,15 @@ def write_events(path, start, points, tag=RETURN, resumed_at=0):
             RecordWriter(file).write(event.SerializeToString())
 
 
-def make_run(seed, score, code="a", script="ppo.py", ranks=1, result=None, **settings):
+def make_run(seed, score, code="a", script="ppo.py", ranks=1, files=(), result=None, **settings):
     """Its return rises evenly, to `score` at step 1,000 and minute 10."""
     run = Path("runs", f"{len(list(Path().glob('runs/*'))):02}")
     run.mkdir(parents=True)
     config = dict(env_id="A", exp_name="ppo", seed=seed, gamma=0.99, run_dir=str(run)) | settings
     result = dict(steps=1000, finished=True, eval_return_mean=score) | (result or {})
-    calls = [dict(script=script, script_sha256=64 * version, ranks=ranks) for version in code]
+    calls = [
+        dict(script=script, script_sha256=64 * x, ranks=ranks, files=dict(files)) for x in code
+    ]
     for name, content in dict(config=config, result=result, run={"invocations": calls}).items():
         (run / f"{name}.json").write_text(json.dumps(content))
     points = [(60 * i, 100 * i, score * i / 10) for i in range(1, 11)]
@@ -104,6 +106,11 @@ def test_labels_say_what_differs_whichever_run_comes_first(plainrl):
     make_run(1, 0)
     make_run(1, 0, ranks=4)
     assert labels(plainrl) == ["ppo ranks=1", "ppo ranks=4"]
+    shutil.rmtree("runs")
+    for level, content in (("rooms", "1"), ("my.txt", "2"), ("my.txt", "3")):
+        make_run(1, 0, level=level, files={"level": content})
+    edited = [f"ppo level=my.txt content(my.txt)={content}" for content in "23"]
+    assert labels(plainrl) == ["ppo level=rooms", *edited]
 
 
 def test_an_ablation_is_labelled_by_what_each_group_changes(plainrl):

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 from pathlib import Path
 
 import psutil
@@ -139,6 +140,23 @@ def test_cores_and_gpus_are_shared_out(plainrl, monkeypatch, words, slots):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
     plainrl("sweep", "idea.py", "--seeds", 1, 2, 3, 4, *words.split())
     assert {(calls[0]["threads"], calls[0]["gpu"]) for calls in invocations()} == slots
+
+
+def test_a_snapshot_sees_its_original_s_repository_and_an_edited_level_is_run_anew(plainrl):
+    os.renames("idea.py", "work/idea.py")
+    subprocess.run(["git", "init", "-q", "work"], check=True)
+    additions = """
+def run_details(args):
+    return {"files": {"level": Path("level.txt").read_text()}}
+
+os.system(f"git -C {Path(__file__).parent} rev-parse --show-toplevel")
+"""
+    edit("BONUS = 0", f"BONUS = 0{additions}", "work/idea.py")
+    for level in "aab":
+        Path("level.txt").write_text(level)
+        plainrl("sweep", "work/idea.py", "--seeds", 1)
+    logs = [log.read_text().splitlines() for log in Path("runs").glob("*/log.txt")]
+    assert [lines[1:] for lines in logs] == [[str(Path("work").resolve())]] * 2
 
 
 def test_time_limits_are_read_as_sbatch_reads_them():
