@@ -74,7 +74,8 @@ def draw(groups: list[Group], x: str, tag: str, marks: Marks) -> Figure:
         lines = [draw_group(panels[task], runs, x, index) for task, runs in by_task.items()]
         if counts := sorted({len(runs) for runs in by_task.values()}):
             seeds = "–".join(map(str, dict.fromkeys([counts[0], counts[-1]])))
-            legend[f"{group.label} ({seeds} seed{'' if seeds == '1' else 's'})"] = lines[0]
+            noun = "seed" if seeds == "1" else "seeds"
+            legend[f"{group.label} ({seeds}\N{NO-BREAK SPACE}{noun})"] = lines[0]
     sources = dict.fromkeys(source for task in tasks for source in marks.get(task, {}))
     dashes = dict(zip(sources, cycle(DASHES[1:]), strict=False))
     for task, axes in panels.items():

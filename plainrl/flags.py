@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 from plainrl.errors import Parser, UserError, count, user_error
+from plainrl.runs import essential
 
 OWN_FLAGS = {
     "seed": "give --seeds before the --",
@@ -55,7 +56,15 @@ def split_name(text: str, flag: str) -> tuple[str, str]:
     name, _, values = text.partition("=")
     if not name or not values:
         raise UserError(f"{flag} {text} must be NAME=VALUES, as in gamma=0.9,0.99")
-    return flag_name(name), values
+    return varied_name(name), values
+
+
+def varied_name(typed: str) -> str:
+    """Runs that differ only in an incidental setting would be taken for one."""
+    name = flag_name(typed)
+    if name not in ("preset", "config") and not essential({name.replace("-", "_"): None}):
+        raise UserError(f"{name} does not tell runs apart; give one --{name}, after the --")
+    return name
 
 
 def split_values(text: str) -> list[object]:

@@ -43,7 +43,7 @@ def parse(script: types.ModuleType, flags: list[str]) -> Any:
         with redirect_stderr(printed := io.StringIO()):
             return script.parse_args(flags)
     except SystemExit:  # tyro has drawn its complaint in a box
-        words = re.sub(r"[─-╿]|\x1b\[[\d;]*m|For full helptext[\s\S]*", " ", printed.getvalue())
+        words = re.sub(r"╭.*|[─-╿]|\x1b\[[\d;]*m|For full helptext[\s\S]*", " ", printed.getvalue())
         raise script.UserError(one_line(words)) from None
 
 

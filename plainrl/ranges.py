@@ -61,7 +61,7 @@ def make_range(name: str, given: object) -> Range:
 
 def read_ranges(path: Path | None, typed: list[str]) -> list[Range]:
     """A typed range replaces the file's for that setting."""
-    given = {flags.flag_name(name): x for name, x in (read_json(path) if path else {}).items()}
+    given = {flags.varied_name(name): x for name, x in (read_json(path) if path else {}).items()}
     given |= dict(flags.split_name(text, "--range") for text in typed)
     if not given:
         raise UserError("give a --range, such as learning-rate=1e-5:1e-2:log, or --ranges FILE")

@@ -61,6 +61,7 @@ def test_failed_and_cut_runs_are_named_and_only_they_are_run_again(plainrl):
         ("idea.py --width 3", "go after --"),
         ("idea.py --set seed=1,2", "--seeds"),
         ("idea.py -- --run_dir=x", "--log-dir"),
+        ("idea.py --set device=cpu,cuda", "does not tell runs apart"),
         ("idea.py --set width", "NAME=VALUES"),
         ("idea.py --set width=1,", "empty value"),
         ("idea.py --set width=[1,", "JSON"),
