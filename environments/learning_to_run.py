@@ -1,12 +1,16 @@
-"""The NIPS 2017 Learning to Run task (Kidziński et al. 2018, arXiv:1804.00361) on OpenSim 4.
+"""The NIPS 2017 Learning to Run task (Kidziński et al. 2018, arXiv:1804.00361).
 
 Eighteen muscles drive a planar skeleton as far as they can, over obstacles. The model,
 gait9dof18musc, is by Ajay Seth and Carmichael Ong, after Delp, Thelen, Anderson and others
 (CC BY 3.0). docs/learning_to_run.md lists the observations and the departures from 2017.
+
+`RunningTask` is the task. `LearningToRun` simulates it with OpenSim 4, and `twin/` with numba.
 """
 
 import importlib.metadata
+import math
 import os
+from abc import ABC, abstractmethod
 from itertools import pairwise
 from typing import Any
 
@@ -21,6 +25,7 @@ STEP_SECONDS = 0.01
 FALLEN_HEIGHT = 0.65
 LIGAMENT_COST = 1e-7
 MOST_OBSTACLES = 20
+OBSTACLE_STIFFNESS = 1e6  # over the radius
 NO_OBSTACLE = (100.0, 0.0, 0.0)
 
 LEG_MUSCLES = "hamstrings bifemsh glut_max iliopsoas rect_fem vasti gastroc soleus tib_ant"
@@ -31,6 +36,19 @@ LIGAMENTS = [f"{joint}Limit_{side}" for side in "rl" for joint in ("Hip", "Knee"
 BODIES = ["head", "pelvis", "torso", "toes_l", "toes_r", "talus_l", "talus_r"]
 PSOAS = ["iliopsoas_l", "iliopsoas_r"]
 FEET = ["r_heel", "r_toe", "l_heel", "l_toe"]
+
+# The layout of an observation. The simulator measures all but the last five numbers.
+OBSERVATIONS = [
+    *PELVIS,
+    *(f"speed_{name}" for name in PELVIS),
+    *JOINTS,
+    *(f"speed_{name}" for name in JOINTS),
+    *(f"{axis}_{name}" for name in ("centre", "centre_speed", *BODIES) for axis in "xy"),
+    *(f"strength_{name}" for name in PSOAS),
+    *(f"obstacle_{name}" for name in ("distance", "height", "radius")),
+]
+X, HEIGHT = OBSERVATIONS.index("pelvis_tx"), OBSERVATIONS.index("pelvis_ty")
+MEASURED = OBSERVATIONS.index("strength_iliopsoas_l")
 
 
 def load_opensim() -> tuple[Any, str]:
@@ -63,10 +81,28 @@ def draw_obstacles(count: int, rng: np.random.Generator) -> Array:
     return np.column_stack([xs, heights * radii, radii])
 
 
-class LearningToRun(gym.Env[Array, Array]):
+def mirror(names: list[str]) -> Array:
+    """The indices that swap left and right. The body is planar, so no sign changes."""
+    other = {"_l": "_r", "_r": "_l"}
+    return np.array([names.index(name[:-2] + other.get(name[-2:], name[-2:])) for name in names])
+
+
+def relative_to_pelvis() -> Array:
+    """The matrix that measures an observation's positions from the pelvis."""
+    matrix = np.eye(len(OBSERVATIONS))
+    matrix[X, X] = 0  # the height stays: it tells how near the fall is
+    for name in ("centre", *BODIES):
+        matrix[OBSERVATIONS.index(f"x_{name}"), X] = -1
+        matrix[OBSERVATIONS.index(f"y_{name}"), HEIGHT] = -1
+    return matrix
+
+
+class RunningTask(gym.Env[Array, Array], ABC):
     """`difficulty` 0 is flat, 1 adds `max_obstacles` spheres, and 2 also weakens the psoas muscles.
 
     `relative_observations` measures positions from the pelvis, and takes actions in [-1, 1].
+    `obs[..., mirror_observation]` and `action[..., mirror_action]` swap the left and right legs.
+    A simulator supplies the four abstract methods.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 100}  # noqa: RUF012
@@ -86,9 +122,121 @@ class LearningToRun(gym.Env[Array, Array]):
         self.num_obstacles = max_obstacles if difficulty else 0
         self.render_mode = render_mode
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, (41,), np.float64)
-        self.action_space = gym.spaces.Box(-1 if self.relative else 0, 1, (18,), np.float32)
+        actions = gym.spaces.Box(-1 if self.relative else 0, 1, (18,), np.float32)
+        self.action_space = actions
+        self.low, self.span = actions.low, actions.high - actions.low
+        self.mirror_observation, self.mirror_action = mirror(OBSERVATIONS), mirror(MUSCLES)
+        self.to_relative = relative_to_pelvis()
+        self.absolute = np.zeros(len(OBSERVATIONS))  # the last observation, in the ground's frame
 
+    @abstractmethod
+    def restart(self) -> None:
+        """Stand the body at the start, among `self.obstacles`, with `self.strengths`."""
+
+    @abstractmethod
+    def simulate(self, levels: Array) -> float:
+        """Hold these excitations, clipped to [0, 1], for a step; return the limit torques' norm."""
+
+    @abstractmethod
+    def measure(self) -> Array:
+        """The first `MEASURED` numbers of an observation, in the ground's frame."""
+
+    @abstractmethod
+    def locate(self, body: str) -> Array:
+        """The x and y of a body's origin."""
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Array, dict[str, Any]]:
+        """`options={"obstacles": rows}` places the obstacles, as `draw_obstacles` would."""
+        super().reset(seed=seed)
+        self.obstacles = draw_obstacles(self.num_obstacles, self.np_random)
+        if options and "obstacles" in options:
+            self.obstacles = np.array(sorted(map(tuple, options["obstacles"])), dtype=float)
+        if len(self.obstacles) != self.num_obstacles:
+            raise ValueError(f"give {self.num_obstacles} obstacles, not {len(self.obstacles)}")
+        weakness = self.np_random.normal(0, 0.1, 2) if self.difficulty == 2 else np.zeros(2)
+        self.strengths = np.maximum(0.5, 1 - weakness)
+        self.steps = 0
+        self.restart()
+        return self.observe(), {}
+
+    def step(self, action: Array) -> tuple[Array, float, bool, bool, dict[str, Any]]:
+        # Few calls to NumPy, here and in `observe`: each costs about 5% of the twin's step.
+        action = np.asarray(action)
+        if action.shape != (len(MUSCLES),) or not all(map(math.isfinite, action.tolist())):
+            raise ValueError(f"the excitations must be {len(MUSCLES)} finite numbers, not {action}")
+        start = self.absolute.item(X)
+        self.steps += 1
+        strain = self.simulate((action - self.low) / self.span)
+        obs = self.observe()
+        reward = self.absolute.item(X) - start - LIGAMENT_COST * strain
+        return obs, reward, self.absolute.item(HEIGHT) < FALLEN_HEIGHT, False, {}
+
+    def observe(self) -> Array:
+        self.absolute[:MEASURED] = self.measure()
+        self.absolute[MEASURED:-3] = self.strengths
+        self.absolute[-3:] = self.next_obstacle(self.absolute.item(X))
+        return self.to_relative.dot(self.absolute) if self.relative else self.absolute.copy()
+
+    def next_obstacle(self, pelvis: float) -> tuple[float, float, float]:
+        for x, y, radius in self.obstacles.tolist():
+            if x + radius >= pelvis:
+                return x - pelvis, y, radius
+        return NO_OBSTACLE
+
+    def render(self) -> Any:
+        """A side view that follows the pelvis, with a mark on the ground at every metre."""
+        if self.render_mode != "rgb_array":
+            return None
+        width, height, ground, scale = 480, 320, 290, 150  # pixels, and pixels a metre
+        centre = self.locate("pelvis")[0]
+        image = Image.new("RGB", (width, height), "white")
+        pen = ImageDraw.Draw(image)
+
+        def pixel(x: float, y: float) -> tuple[float, float]:
+            return width / 2 + scale * (x - centre), ground - scale * y
+
+        def place(body: str) -> tuple[float, float]:
+            return pixel(*self.locate(body))
+
+        for x, y, radius in self.obstacles:
+            pen.circle(pixel(x, y), scale * radius, "darkorange")
+        pen.rectangle((0, ground, width, height), "gainsboro")
+        for metre in range(int(centre) - 2, int(centre) + 3):
+            pen.text(pixel(metre, -0.03), f"| {metre} m", "black")
+        for side, colour in (("l", "lightsteelblue"), ("r", "steelblue")):
+            leg = [place(f"{body}_{side}") for body in ("femur", "tibia", "talus", "calcn", "toes")]
+            for bone in pairwise([place("pelvis"), *leg]):
+                pen.line(bone, colour, width=7)
+        pen.line([place("pelvis"), place("torso"), place("head")], "dimgray", width=9)
+        pen.circle(place("head"), 0.09 * scale, "dimgray")
+        return np.array(image)
+
+
+class LearningToRun(RunningTask):
+    """The task in OpenSim, which integrates with semi-explicit Euler at accuracy 1e-2.
+
+    `merson_accuracy`, such as 1e-5, asks for Runge-Kutta-Merson at that accuracy instead.
+    """
+
+    def __init__(
+        self,
+        difficulty: int = 2,
+        max_obstacles: int = 3,
+        relative_observations: bool = False,
+        render_mode: str | None = None,
+        merson_accuracy: float | None = None,
+    ) -> None:
+        super().__init__(difficulty, max_obstacles, relative_observations, render_mode)
+        if merson_accuracy is not None and not 0 < merson_accuracy < 1:
+            raise ValueError(f"merson_accuracy must be between 0 and 1, not {merson_accuracy}")
         self.osim, path = load_opensim()
+        self.method, self.accuracy = self.osim.Manager.IntegratorMethod_SemiExplicitEuler2, 1e-2
+        if merson_accuracy is not None:
+            self.method = self.osim.Manager.IntegratorMethod_RungeKuttaMerson
+            self.accuracy = merson_accuracy
+
         self.model = self.osim.Model(path)
         self.controller = self.add_controller()
         self.spheres = [self.add_obstacle(f"obstacle_{i}") for i in range(self.num_obstacles)]
@@ -102,7 +250,7 @@ class LearningToRun(gym.Env[Array, Array]):
         self.ligaments = [as_limit(forces.get(name)) for name in LIGAMENTS]
 
     def add_controller(self) -> Any:
-        """Drive each muscle with a constant, which `step` sets."""
+        """Drive each muscle with a constant, which `simulate` sets."""
         controller = self.osim.PrescribedController()
         for name in MUSCLES:
             controller.addActuator(self.model.getMuscles().get(name))
@@ -125,21 +273,11 @@ class LearningToRun(gym.Env[Array, Array]):
         self.model.addForce(force)
         return sphere, force
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Array, dict[str, Any]]:
-        """`options={"obstacles": rows}` places the obstacles, as `draw_obstacles` would."""
-        super().reset(seed=seed)
-        self.obstacles = draw_obstacles(self.num_obstacles, self.np_random)
-        if options and "obstacles" in options:
-            self.obstacles = np.array(sorted(map(tuple, options["obstacles"])), dtype=float)
+    def restart(self) -> None:
         for (sphere, force), (x, y, radius) in zip(self.spheres, self.obstacles, strict=True):
             sphere.set_location(self.osim.Vec3(x, y, 0))
             sphere.setRadius(radius)
-            force.setStiffness(1e6 / radius)
-
-        weakness = self.np_random.normal(0, 0.1, 2) if self.difficulty == 2 else np.zeros(2)
-        self.strengths = np.maximum(0.5, 1 - weakness)
+            force.setStiffness(OBSTACLE_STIFFNESS / radius)
         for muscle, full, share in zip(self.psoas, self.full_strength, self.strengths, strict=True):
             muscle.setMaxIsometricForce(full * share)
 
@@ -148,80 +286,41 @@ class LearningToRun(gym.Env[Array, Array]):
         functions = self.controller.upd_ControlFunctions()  # initSystem has made these anew
         as_constant = self.osim.Constant.safeDownCast
         self.excitations = [as_constant(functions.get(i)) for i in range(len(MUSCLES))]
-        self.steps = 0
-        return self.observe(), {}
 
-    def step(self, action: Array) -> tuple[Array, float, bool, bool, dict[str, Any]]:
-        if not np.isfinite(action).all():
-            raise ValueError(f"the excitations must be finite, not {action}")
-        levels = np.clip((np.asarray(action) + 1) / 2 if self.relative else action, 0, 1)
-        for excitation, level in zip(self.excitations, levels.tolist(), strict=True):
+    def simulate(self, levels: Array) -> float:
+        for excitation, level in zip(self.excitations, levels.clip(0, 1).tolist(), strict=True):
             excitation.setValue(level)
-        start = self.pelvis[1].getValue(self.state)
 
         # A new integrator for each step, because the jump in the controls voids what it has cached.
         manager = self.osim.Manager(self.model)
-        manager.setIntegratorMethod(self.osim.Manager.IntegratorMethod_SemiExplicitEuler2)
-        manager.setIntegratorAccuracy(1e-2)
+        manager.setIntegratorMethod(self.method)
+        manager.setIntegratorAccuracy(self.accuracy)
         manager.setWriteToStorage(False)
         manager.setPerformAnalyses(False)
         manager.initialize(self.state)
-        self.steps += 1
         self.state = self.osim.State(manager.integrate(self.steps * STEP_SECONDS))
 
-        obs = self.observe()
+        self.model.realizeVelocity(self.state)
         torques = [ligament.calcLimitForce(self.state) for ligament in self.ligaments]
-        x, height = (coordinate.getValue(self.state) for coordinate in self.pelvis[1:])
-        reward = x - start - LIGAMENT_COST * float(np.linalg.norm(torques))
-        return obs, reward, height < FALLEN_HEIGHT, False, {}
+        return float(np.linalg.norm(torques))
 
-    def observe(self) -> Array:
+    def measure(self) -> Array:
         state = self.state
         self.model.realizeVelocity(state)
-        pelvis = np.array([coordinate.getValue(state) for coordinate in self.pelvis])
-        origin = pelvis[1:] if self.relative else np.zeros(2)
-        ahead = [(x - pelvis[1], y, r) for x, y, r in self.obstacles if x + r >= pelvis[1]]
         return np.concatenate(
             [
-                pelvis - (0, origin[0], 0),  # the height stays: it tells how near the fall is
+                [coordinate.getValue(state) for coordinate in self.pelvis],
                 [coordinate.getSpeedValue(state) for coordinate in self.pelvis],
                 [joint.getValue(state) for joint in self.joints],
                 [joint.getSpeedValue(state) for joint in self.joints],
-                xy(self.model.calcMassCenterPosition(state)) - origin,
+                xy(self.model.calcMassCenterPosition(state)),
                 xy(self.model.calcMassCenterVelocity(state)),
-                *(xy(body.getPositionInGround(state)) - origin for body in self.bodies),
-                self.strengths,
-                ahead[0] if ahead else NO_OBSTACLE,
+                *(xy(body.getPositionInGround(state)) for body in self.bodies),
             ]
         )
 
-    def render(self) -> Any:
-        """A side view that follows the pelvis, with a mark on the ground at every metre."""
-        if self.render_mode != "rgb_array":
-            return None
-        width, height, ground, scale = 480, 320, 290, 150  # pixels, and pixels a metre
-        centre = self.pelvis[1].getValue(self.state)
-        image = Image.new("RGB", (width, height), "white")
-        pen = ImageDraw.Draw(image)
-
-        def pixel(x: float, y: float) -> tuple[float, float]:
-            return width / 2 + scale * (x - centre), ground - scale * y
-
-        def place(body: str) -> tuple[float, float]:
-            return pixel(*xy(self.model.getBodySet().get(body).getPositionInGround(self.state)))
-
-        for x, y, radius in self.obstacles:
-            pen.circle(pixel(x, y), scale * radius, "darkorange")
-        pen.rectangle((0, ground, width, height), "gainsboro")
-        for metre in range(int(centre) - 2, int(centre) + 3):
-            pen.text(pixel(metre, -0.03), f"| {metre} m", "black")
-        for side, colour in (("l", "lightsteelblue"), ("r", "steelblue")):
-            leg = [place(f"{body}_{side}") for body in ("femur", "tibia", "talus", "calcn", "toes")]
-            for bone in pairwise([place("pelvis"), *leg]):
-                pen.line(bone, colour, width=7)
-        pen.line([place("pelvis"), place("torso"), place("head")], "dimgray", width=9)
-        pen.circle(place("head"), 0.09 * scale, "dimgray")
-        return np.array(image)
+    def locate(self, body: str) -> Array:
+        return xy(self.model.getBodySet().get(body).getPositionInGround(self.state))
 
 
 def xy(vector: Any) -> Array:
