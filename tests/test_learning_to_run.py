@@ -1,4 +1,4 @@
-"""The running task, on real OpenSim."""
+"""The running task, on real OpenSim and on its twin."""
 
 import os
 import sys
@@ -10,10 +10,16 @@ from gymnasium.utils.env_checker import check_env
 
 import environments  # noqa: F401
 from environments.learning_to_run import MUSCLES, LearningToRun, draw_obstacles
+from environments.twin.env import LearningToRunFast
 from tests.scripts import TRPO, checkpoint
 
 LIMP, TENSE = np.zeros(18, dtype=np.float32), np.ones(18, dtype=np.float32)
 X, HEIGHT, RIGHT_HIP, LEFT_HIP, RIGHT_TOE, PSOAS, OBSTACLE = 1, 2, 6, 9, 30, 36, 38
+
+
+@pytest.fixture(params=[LearningToRun, LearningToRunFast])
+def simulator(request):
+    return request.param
 
 
 def play(env, action, steps, **reset):
@@ -22,10 +28,12 @@ def play(env, action, steps, **reset):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")  # about the unbounded observations
-def test_gymnasium_s_checker_passes_and_the_process_is_left_as_it_was(tmp_path, monkeypatch):
+def test_gymnasium_s_checker_passes_and_the_process_is_left_as_it_was(
+    simulator, tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     path = os.environ.get("LD_LIBRARY_PATH")
-    env = gym.make("LearningToRun-v0")
+    env = gym.make(f"{simulator.__name__}-v0")
     check_env(env.unwrapped)
     assert env.spec.max_episode_steps == 1000 and env.observation_space.shape == (41,)
     assert os.environ.get("LD_LIBRARY_PATH") == path and not list(tmp_path.iterdir())
@@ -47,19 +55,19 @@ def test_a_limp_body_falls_forward_and_is_paid_for_the_distance():
 
 
 @pytest.mark.parametrize("side", ["r", "l"])
-def test_an_excitation_drives_its_own_muscle_and_a_weak_psoas_pulls_less(side):
+def test_an_excitation_drives_its_own_muscle_and_a_weak_psoas_pulls_less(simulator, side):
     hip, action = RIGHT_HIP if side == "r" else LEFT_HIP, LIMP.copy()
     action[MUSCLES.index(f"iliopsoas_{side}")] = 1
-    strong = play(LearningToRun(difficulty=0), action, 8)
+    strong = play(simulator(difficulty=0), action, 8)
     assert strong[hip] > strong[RIGHT_HIP + LEFT_HIP - hip] + 0.01
-    env = LearningToRun(max_obstacles=0)
+    env = simulator(max_obstacles=0)
     for seed in range(3):
         varied = play(env, action, 8, seed=seed)
         assert np.sign(varied[hip] - strong[hip]) == np.sign(varied[PSOAS + (side == "r")] - 1)
 
 
-def test_an_obstacle_pushes_back_by_its_radius():
-    env = LearningToRun(difficulty=1, max_obstacles=1)
+def test_an_obstacle_pushes_back_by_its_radius(simulator):
+    env = simulator(difficulty=1, max_obstacles=1)
     x, y = env.reset(seed=0)[0][RIGHT_TOE : RIGHT_TOE + 2]
     far, small, large = (
         play(env, LIMP, 5, obstacles=[(x + ahead, y + 0.04, radius)])
@@ -69,8 +77,8 @@ def test_an_obstacle_pushes_back_by_its_radius():
     assert large[RIGHT_TOE] < far[RIGHT_TOE] - 0.01
 
 
-def test_the_observation_shows_the_next_obstacle():
-    env = LearningToRun()
+def test_the_observation_shows_the_next_obstacle(simulator):
+    env = simulator()
     behind, under, ahead = (-1, 0, 0.1), (-0.05, -0.5, 0.1), (2, 0.02, 0.1)
     for obstacles, shown in (
         ([ahead, behind, (3, 0, 0.1)], ahead),
@@ -95,8 +103,8 @@ def test_obstacles_follow_their_distributions():
     assert (radius.min(), radius.mean()) == pytest.approx((0.05, 0.1), abs=0.002)
 
 
-def test_each_reset_draws_anew_and_strengths_do_not_compound():
-    env = LearningToRun(max_obstacles=20)
+def test_each_reset_draws_anew_and_strengths_do_not_compound(simulator):
+    env = simulator(max_obstacles=20)
     first = play(env, TENSE, 2, seed=1)
     drawn = np.array([env.reset()[0][PSOAS:] for _ in range(40)])
     assert len(np.unique(drawn)) == drawn.size and drawn[:, :2].std() == pytest.approx(
@@ -105,9 +113,9 @@ def test_each_reset_draws_anew_and_strengths_do_not_compound():
     assert np.array_equal(play(env, TENSE, 2, seed=1), first)
 
 
-def test_relative_observations_and_actions():
-    plain = play(LearningToRun(), TENSE / 4, 5)
-    relative = play(LearningToRun(relative_observations=True), -TENSE / 2, 5)
+def test_relative_observations_and_actions(simulator):
+    plain = play(simulator(), TENSE / 4, 5)
+    relative = play(simulator(relative_observations=True), -TENSE / 2, 5)
     origin = plain[1:3].copy()
     for at in (18, *range(22, 36, 2)):
         plain[at : at + 2] -= origin
@@ -115,10 +123,52 @@ def test_relative_observations_and_actions():
     assert relative == pytest.approx(plain)
 
 
-@pytest.mark.parametrize("settings", [{"difficulty": 3}, {"max_obstacles": 21}])
-def test_bad_settings_are_refused(settings):
+def test_mirrored_actions_give_mirrored_observations(simulator):
+    env, other = simulator(relative_observations=True), simulator(relative_observations=True)
+    env.reset(seed=0), other.reset(seed=0)
+    other.strengths = env.strengths[::-1]
+    other.restart()
+    action = np.random.default_rng(0).uniform(-1, 1, 18)
+    obs = np.array([env.step(action)[0] for _ in range(5)])
+    mirrored = np.array([other.step(action[env.mirror_action])[0] for _ in range(5)])
+    assert obs[..., env.mirror_observation] == pytest.approx(mirrored, abs=1e-6)
+    swapped = env.mirror_observation != np.arange(41)
+    assert (abs(obs - mirrored)[-1, swapped] > 1e-5).all()  # or any order would have passed
+
+
+def test_merson_s_integrator_is_as_tight_as_asked():
+    default, loose, tight, tighter = (
+        play(gym.make("LearningToRun-v0", difficulty=0, merson_accuracy=accuracy), TENSE, 2)
+        for accuracy in (None, 1e-2, 1e-5, 1e-6)
+    )
+    assert abs(tight - tighter).max() < abs(default - tighter).max() / 10
+    assert not np.array_equal(loose, default)  # the same accuracy, by another method
+
+
+@pytest.mark.parametrize(
+    ("simulator", "settings"),
+    [
+        (LearningToRun, {"difficulty": 3}),
+        (LearningToRun, {"max_obstacles": 21}),
+        (LearningToRun, {"merson_accuracy": 0}),
+        (LearningToRunFast, {"max_obstacles": 21}),
+        (LearningToRunFast, {"substeps": 5}),
+    ],
+)
+def test_bad_settings_are_refused(simulator, settings):
     with pytest.raises(ValueError, match=next(iter(settings))):
-        LearningToRun(**settings)
+        simulator(**settings)
+
+
+def test_bad_actions_and_tracks_are_refused_and_large_actions_clipped(simulator):
+    env = simulator()
+    assert np.array_equal(play(env, 9 * TENSE, 2), play(env, TENSE, 2))
+    assert np.array_equal(play(env, -9 * TENSE, 2), play(env, LIMP, 2))
+    for action in (LIMP[:1], [*LIMP[1:], np.nan], [*LIMP[1:], np.inf]):
+        with pytest.raises(ValueError, match="18 finite"):
+            env.step(action)
+    with pytest.raises(ValueError, match="give 3 obstacles"):
+        env.reset(options={"obstacles": [(2, 0, 0.1)]})
 
 
 def test_the_preset_trains_and_films_it(tmp_path):
