@@ -35,7 +35,7 @@ class Case:
     steps: int
     ours: str
     peers: dict[str, str]
-    alone: str
+    alone: str | None
     threads: int | None = None
 
 
@@ -93,6 +93,13 @@ CASES = {
         f"{ALONE} Hopper-v5",
         threads=1,
     ),
+    "twin": Case(
+        1_000,  # at least: the twin plays on for three seconds
+        f"{ALONE} environments:LearningToRunFast-v0 {{steps}}",
+        {"OpenSim": f"{ALONE} environments:LearningToRun-v0 {{steps}}"},
+        None,
+        threads=1,
+    ),
 }
 
 
@@ -142,7 +149,7 @@ def compare(case: Case, repeats: int, fields: dict[str, Any]) -> dict[str, Any]:
     for _ in range(repeats - 1):
         ours.append(run(case.ours))
         theirs.append(run(case.peers[peer]))
-    alone = run(case.alone)["rate"]
+    alone = run(case.alone)["rate"] if case.alone else None
     return {"ours": ours, "peer": peer, "theirs": theirs, "peers_tried": tried, "alone": alone}
 
 
@@ -152,7 +159,8 @@ def report(name: str, result: dict[str, Any]) -> str:
         rate, memory = median(run["rate"] for run in runs), max(run["mib"] for run in runs)
         lines.append(f"  {label:34}{rate:8,.0f} steps/s {memory:7,.0f} MiB at peak")
     ratios = [a["rate"] / b["rate"] for a, b in zip(result["ours"], result["theirs"], strict=True)]
-    lines.append(f"  {'the environment alone':34}{result['alone']:8,.0f} steps/s")
+    if result["alone"]:
+        lines.append(f"  {'the environment alone':34}{result['alone']:8,.0f} steps/s")
     lines.append(f"  ratio {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
     return "\n".join(lines)
 
