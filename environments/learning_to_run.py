@@ -22,6 +22,7 @@ from PIL import Image, ImageDraw
 Array = NDArray[Any]
 
 STEP_SECONDS = 0.01
+SHORTEST_MERSON_STEP = 1e-5  # or it stalls where a force keeps switching on and off
 FALLEN_HEIGHT = 0.65
 LIGAMENT_COST = 1e-7
 MOST_OBSTACLES = 20
@@ -295,6 +296,8 @@ class LearningToRun(RunningTask):
         manager = self.osim.Manager(self.model)
         manager.setIntegratorMethod(self.method)
         manager.setIntegratorAccuracy(self.accuracy)
+        if self.method == self.osim.Manager.IntegratorMethod_RungeKuttaMerson:
+            manager.setIntegratorMinimumStepSize(SHORTEST_MERSON_STEP)
         manager.setWriteToStorage(False)
         manager.setPerformAnalyses(False)
         manager.initialize(self.state)

@@ -58,6 +58,7 @@ def test_every_command_of_the_wheel_trains_and_a_git_url_installs_the_same(sourc
     assert trains(tmp_path / "wheel", DQN, "--level", "shelves")
     report = [tmp_path / "wheel/bin/plainrl", "report", tmp_path / "wheel/runs"]
     assert "| dqn_factory " in subprocess.check_output(report, text=True)
+    assert (from_wheel / "environments/twin/model.json").exists()
 
     def files(site):
         paths = [*site.glob("**/*.py"), *site.glob("environments/**/*.txt")]
@@ -85,8 +86,9 @@ def test_without_box2d_its_tasks_give_an_install_command_and_others_train(tmp_pa
         (DQN, ["--track"], "wandb", "track"),
         (HIVE, [], "hivemind", "hivemind"),
         (TRPO, ["--preset", "run"], "opensim", "run"),
+        (TRPO, ["--env-id", "LearningToRunFast-v0"], "numba", "run-fast"),
     ],
-    ids=["track", "hivemind", "run"],
+    ids=["track", "hivemind", "run", "run-fast"],
 )
 def test_a_missing_extra_gives_its_install_command(tmp_path, script, flags, module, extra):
     program = f"import sys\nsys.modules[{module!r}] = None\nfrom {script} import main\nmain()"

@@ -182,9 +182,11 @@ def force_velocity(activation: float, isometric: float, force: float) -> tuple[f
 def contract(r: Runner, h: float) -> None:
     """Move activations and fibres on by h seconds, and find the tensions halfway."""
     for m in range(18):
-        # Activation, by the explicit midpoint rule.
-        excitation = min(max(r.excitation[m], LEAST_ACTIVATION), 1.0)
-        activation = r.activation[m] + h / 2 * activation_rate(r.activation[m], excitation)
+        # Activation, by the explicit midpoint rule. OpenSim puts a floor under the activation that
+        # acts, not under the stored one: a resting muscle's sinks on, and it is slower to wake.
+        excitation = min(max(r.excitation[m], 0.0), 1.0)
+        rate = activation_rate(max(r.activation[m], LEAST_ACTIVATION), excitation)
+        activation = max(r.activation[m] + h / 2 * rate, LEAST_ACTIVATION)
         r.activation[m] += h * activation_rate(activation, excitation)
 
         # Guess the fibre's length halfway. It moves at the speed at which it balances the tendon.
