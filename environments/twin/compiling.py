@@ -22,7 +22,8 @@ OPTIONS: dict[str, Any] = {"fastmath": True, "error_model": "numpy"}
 
 def compiled(function: Function) -> Function:
     """A function that is compiled into its callers. Called from Python, it stays Python."""
-    return cast(Function, register_jitable(forceinline=True, **OPTIONS)(function))
+    register_jitable(forceinline=True, **OPTIONS)(function)
+    return function
 
 
 def cached(function: Function) -> Function:

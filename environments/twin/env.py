@@ -111,7 +111,8 @@ class LearningToRunFast(RunningTask):
         return advance(self.runners, STEP_SECONDS / self.substeps, self.substeps)
 
     def measure(self) -> Array:
-        return self.runners["measured"][0]
+        measured: Array = self.runners["measured"][0]
+        return measured
 
     def locate(self, body: str) -> Array:
         runner, (segment, point) = self.runners[0], ORIGINS[body]

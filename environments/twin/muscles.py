@@ -62,7 +62,8 @@ SPAN = np.dtype(
 
 def spans(muscle: int, path: list[dict[str, Any]]) -> Iterator[tuple[Any, ...]]:
     """A muscle's spans across joints: with its via point, if it has one, and then without."""
-    via = next((point for point in path if "range" in point), {"joint": 0, "range": (-1e9, 1e9)})
+    always: dict[str, Any] = {"joint": 0, "range": (-1e9, 1e9)}
+    via = next((point for point in path if "range" in point), always)
     routes = {True: path, False: [point for point in path if point is not via]}
     for inside in (True, False) if via in path else (True,):
         pairs = list(pairwise(routes[inside]))
