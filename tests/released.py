@@ -30,6 +30,8 @@ def interface(module):
         elif isinstance(node, ast.ClassDef):
             kind, names[node.name] = getattr(module, node.name), None
             methods = [m.name for m in node.body if isinstance(m, ast.FunctionDef)]
+            for base in (base for base in kind.__mro__[1:] if base.__module__ == module.__name__):
+                methods += [name for name, value in vars(base).items() if inspect.isfunction(value)]
             for name in methods + ["__init__"] * dataclasses.is_dataclass(kind):
                 method = getattr(kind, name)
                 names[f"{node.name}.{name}"] = parameters(method) if callable(method) else None
