@@ -2,7 +2,7 @@
 
 The comparisons run on clips of 0.3 s. Those of random play are made here. fixtures/gaits.npz has
 evenly spaced ones of a PPO agent that runs on flat ground, and ones in which another agent meets
-the first obstacle that it touches on a track. Both were trained in the twin.
+the first obstacle that it touches on a track. Both play their mean actions.
 """
 
 import json
@@ -20,7 +20,6 @@ from environments.learning_to_run import JOINTS, MUSCLES, LearningToRun
 from environments.twin import make_tables
 from environments.twin.env import LearningToRunFast, advance
 from environments.twin.model import COORDINATES, TABLES
-from environments.twin.muscles import SLACK_LENGTH
 from tests.scripts import ROOT, TRPO, Process
 
 STATE = {"q": 9, "u": 9, "activation": 18, "fibre": 18}
@@ -193,13 +192,19 @@ def test_the_clips_hold_the_hard_cases(snapshots):
     assert (np.abs([state["limit_torque"] for state in states]).reshape(-1, 3).max(0) > 50).all()
     assert sum(abs(state["obstacle_force"]).max() > 100 for state in states) >= 5
 
-    def toe_is_skipped(state, heel):
-        """Both spheres are in the ground, and the toe would push but for the rising heel."""
-        toe_rises = (state["jacobian"][heel + 1] @ state["u"]).imag
-        both = state["hertz_force"][heel : heel + 2].all()
-        return both and toe_rises < 0.3 and state["ground_force"][heel + 1] == 0
 
-    assert sum(toe_is_skipped(state, heel) for state in states for heel in (0, 2)) >= 3
+@pytest.mark.parametrize(("ankle_speed", "pushing"), [(-4, [0, 1]), (-7, []), (7, [0])])
+def test_a_heel_that_rises_fast_takes_the_toe_s_force_with_it(ankle_speed, pushing):
+    """Both spheres are in the ground, the body rises, and the foot rocks about the ankle."""
+    twin, real = LearningToRunFast(difficulty=0), LearningToRun(difficulty=0)
+    twin.reset(), real.reset()
+    twin.runners["q"][0, 1], twin.runners["u"][0, [1, 5]] = 0.9, (0.34, ankle_speed)
+    set_state(real, state_of(twin))
+    ours, theirs = ask_twin(twin), ask_opensim(real, with_moment_arms=False)
+    assert (
+        ours["hertz_force"].all() and np.flatnonzero(theirs["ground_force"][:2]).tolist() == pushing
+    )
+    assert ours["ground_force"] == pytest.approx(np.array(theirs["ground_force"]), abs=1e-4)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -214,17 +219,19 @@ def test_it_moves_as_a_tightly_integrated_opensim_does(kind):
 
 
 def test_the_integrator_is_of_second_order():
-    def error(substeps):
-        ends = []
-        for count in (substeps, 320):
-            twin = LearningToRunFast(difficulty=0, substeps=count)
-            twin.reset()
-            twin.runners["q"] = 0, 2, 0, *[0.2, -1, -0.2] * 2  # in the air, where nothing jumps
-            twin.runners["fibre"] = ask_twin(twin)["length"] - SLACK_LENGTH
-            ends.append([twin.step(np.arange(18) / 18)[0] for _ in range(3)][-1][ANGLES])
-        return np.abs(ends[0] - ends[1]).max()
+    settled, action = LearningToRunFast(difficulty=0), np.full(18, 0.2)
+    settled.reset()
+    settled.runners["q"] = 0, 2, 0, *[0.2, -1, -0.2] * 2  # in the air, where no force jumps
+    for _ in range(4):
+        settled.step(action)
 
-    assert 12 < error(10) / error(40) < 22
+    def angles(substeps):
+        twin = deepcopy(settled)
+        twin.substeps = substeps
+        return [twin.step(action)[0] for _ in range(2)][-1][ANGLES]
+
+    coarse, fine = (abs(angles(substeps) - angles(640)).max() for substeps in (10, 40))
+    assert 12 < coarse / fine < 22
 
 
 def test_one_seed_gives_both_the_same_start_rewards_and_picture():
