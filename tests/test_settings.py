@@ -118,7 +118,7 @@ def test_what_is_plainly_meant_is_taken(script, tmp_path):
         {"capture_video": "no"},
         {"learning_rate": float("inf")},
         {"env_wrappers": "a:B"},
-        {"env_kwargs": {"size": object()}},
+        {"env_kwargs": {"size": len}},
         {"env_kwargs": {"size": float("nan")}},
         {"num_threads": 10**9},
         {"eval_episodes": 10**12},
