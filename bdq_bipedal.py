@@ -54,7 +54,7 @@ from types import SimpleNamespace
 from typing import IO, Annotated, Any, Literal, NamedTuple, Self, get_args, get_type_hints
 
 # Read when torch loads. Idle threads that spin for longer starve a second run on the same cores.
-os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 import filelock
 import gymnasium as gym

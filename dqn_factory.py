@@ -674,14 +674,15 @@ def in_numpy(agent: Agent, team: Team) -> Policy:
 
         def advantages(x: Array) -> Array:
             for weight, bias in hidden:
-                x = x.dot(weight) + bias
+                x = x @ weight + bias
                 x = np.maximum(x, 0.01 * x)
-            return np.asarray(x.dot(last[0]) + last[1])
+            return np.asarray(x @ last[0] + last[1])
 
         return advantages
 
     def agree(network: Agent, obs: Array) -> bool:
-        q = (advantages if network is agent else mirror(network))(obs)
+        copied = advantages if network is agent else mirror(network)
+        q = copied(obs[:, None])[:, 0]  # row by row: one large product would wake NumPy's threads
         chosen = np.take_along_axis(q, network.act(obs)[:, None], axis=1)[:, 0]
         return bool(np.allclose(chosen, q.max(1), rtol=1e-4, atol=1e-5))  # rounding may break a tie
 

@@ -755,7 +755,7 @@ def in_numpy(agent: Agent, examples: Array | None = None) -> Callable[[Array], A
     def convert(layer: nn.Module) -> Callable[[Array], Array]:
         if type(layer) is nn.Linear and layer.bias is not None:
             weight, bias = layer.weight.detach().numpy().T, layer.bias.detach().numpy()
-            return lambda x: x.dot(weight) + bias
+            return lambda x: x @ weight + bias
         if type(layer) is nn.Tanh:
             return np.tanh
         return lambda x: layer(torch.from_numpy(x)).detach().numpy()
@@ -774,7 +774,8 @@ def in_numpy(agent: Agent, examples: Array | None = None) -> Callable[[Array], A
         if examples is not None:
             trial = np.vstack([trial, examples.reshape(-1, len(mean))[::16]])
         expected = agent.act(trial)
-        if np.abs(act(trial) - expected).max() <= 1e-4 * np.abs(expected).max():
+        found = act(trial[:, None])[:, 0]  # row by row: a large product would wake NumPy's threads
+        if np.abs(found - expected).max() <= 1e-4 * np.abs(expected).max():
             return act
     notify_once("notice: acting in torch, since the faster NumPy copy does not match this agent")
     return agent.act
