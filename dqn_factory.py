@@ -910,6 +910,8 @@ class Run:
         for part in parts.values():
             for group in part.optimizer.param_groups if isinstance(part, LRScheduler) else ():
                 group.setdefault("initial_lr", group["lr"])  # the mark of a scheduler's group
+            for group in part.param_groups if isinstance(part, torch.optim.Optimizer) else ():
+                group["lr_ratio"] = group["lr"] / args.learning_rate  # before the loop changes it
         if args.track:
             with user_error('--track needs: pip install ".[track]" in the checkout', ImportError):
                 self.wandb = importlib.import_module("wandb")

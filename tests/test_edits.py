@@ -75,7 +75,7 @@ SCHEDULED = [
 def test_a_setting_that_is_replaced_in_the_loop_acts(script, weights_after, flag, value, others):
     def rebind(frame, _event, _detail):  # as if train() had the line `args = replace(args, ...)`
         local = frame.f_locals
-        if "learning_rate" in local or ("run" in local and flag != "--learning-rate"):
+        if "run" in local:
             local["args"] = replace(local["args"], **{flag[2:].replace("-", "_"): value})
         return rebind
 
@@ -86,8 +86,7 @@ def test_a_setting_that_is_replaced_in_the_loop_acts(script, weights_after, flag
         scheduled = weights_after("scheduled", *others.split())
     finally:
         sys.settrace(None)
-    assert not same(scheduled, plain)
-    assert flag == "--learning-rate" or same(scheduled, typed)  # the first rate was the old one
+    assert same(scheduled, typed) and not same(scheduled, plain)
 
 
 def test_each_parameter_group_is_zeroed_clipped_and_annealed(
