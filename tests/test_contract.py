@@ -8,6 +8,7 @@ import shutil
 import signal
 import sys
 import time
+from importlib.metadata import version
 
 import imageio.v2 as imageio
 import numpy as np
@@ -54,7 +55,7 @@ def test_the_result_is_the_only_output_and_progress_goes_to_stderr(finished):
     assert (result["eval_return_mean"], result["eval_return_std"]) == (10, 0)
     assert (result["eval_returns"], result["finished"]) == ([10, 10], True)
     assert result["steps_per_second"] == pytest.approx(64 / result["seconds"])
-    assert result["versions"]["torch"] == torch.__version__
+    assert result["versions"]["torch"] == version("torch")
     assert len(finished.stdout.splitlines()) == 1
     assert "64/64" in finished.stderr and "return 10.0" in finished.stderr
     assert finished.stderr.count("/64") <= 3  # there is no terminal
