@@ -34,8 +34,8 @@ figures: .venv/.extras
 		$(BIN)/plainrl report benchmarks/results/$$name.json --unfinished \
 			--marks benchmarks/results/marks.json --plot docs/$$name.png || exit 1; \
 	done
-	$(BIN)/plainrl report benchmarks/results/ppo_atari.json --unfinished \
-		benchmarks/results/ppo_atari_hivemind.json --plot docs/ppo_atari_hivemind.png
+	$(BIN)/plainrl report benchmarks/results/ppo_atari_hivemind.json --unfinished \
+		--plot docs/ppo_atari_hivemind.png
 
 .venv/.basic: requirements.txt
 	$(PYTHON) -m venv .venv
