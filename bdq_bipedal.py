@@ -428,7 +428,8 @@ def dueling_q(values: Tensor, advantages: Tensor, used: Tensor) -> Tensor:
     Shapes are (batch, 1), (batch, branches, bins) and (branches, bins).
     """
     means = (advantages * (used / used.sum(-1, keepdim=True))).sum(-1)
-    return advantages + (values - means)[..., None] + torch.where(used, 0, -math.inf)
+    mask = used.float().log()  # 0, or -inf
+    return advantages + (values - means)[..., None] + mask
 
 
 def n_step_return(steps: Sequence[Step], gamma: float) -> tuple[Array, Array, Array]:
