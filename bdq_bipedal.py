@@ -206,6 +206,8 @@ class Args:
 
     min_reward: float | None = None
     """the learner sees no reward below this; logged returns stay the environment's own"""
+    anneal_lr: bool = False
+    """lower the learning rate linearly, to zero at the last step"""
 
     def __post_init__(self) -> None:
         check_settings(self)
@@ -232,14 +234,15 @@ PRESETS: dict[str, dict[str, Any]] = {
         advantage_size=64,
         batch_size=256,
         buffer_size=400_000,
-        learning_rate=5e-4,
+        learning_rate=7e-4,
+        anneal_lr=True,
         train_frequency=8,
         target_network_frequency=800,
         e_decay=2e-5,
         end_e=0.02,
         min_reward=-3.0,
-        total_timesteps=400_000,
-        eval_frequency=40_000,
+        total_timesteps=300_000,
+        eval_frequency=30_000,
     ),
 }
 
@@ -534,16 +537,17 @@ def update(
     return {"losses/td_loss": loss.item(), "losses/q_values": q_mean.item()}
 
 
-def set_learning_rate(optimizer: torch.optim.Optimizer, args: Args) -> float:
-    """Give the optimiser today's rate, and return its first group's.
+def set_learning_rate(optimizer: torch.optim.Optimizer, args: Args, step: int) -> float:
+    """Give the optimiser this step's rate, and return its first group's.
 
     Each parameter group keeps its ratio to --learning-rate. One that a scheduler of
     `torch.optim.lr_scheduler` drives is left to it.
     """
+    fraction_remaining = 1 - step / args.total_timesteps if args.anneal_lr else 1
     for group in optimizer.param_groups:
         ratio = group.setdefault("lr_ratio", group["lr"] / args.learning_rate)
         if "initial_lr" not in group:
-            group["lr"] = ratio * args.learning_rate
+            group["lr"] = ratio * args.learning_rate * fraction_remaining
     return float(optimizer.param_groups[0]["lr"])
 
 
@@ -603,7 +607,7 @@ def train(args: Args) -> dict[str, Any]:
         while run.continues():
             before, after = run.step, run.step + args.num_envs
             epsilon = epsilon_at(before, args)
-            learning_rate = set_learning_rate(optimizer, args)
+            learning_rate = set_learning_rate(optimizer, args, before)
 
             obs, step, episodes = collect(envs, obs, agent, epsilon, rng, args)
             recent.append(step)

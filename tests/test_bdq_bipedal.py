@@ -313,6 +313,14 @@ def test_the_reward_floor_is_seen_by_the_learner_only(tmp_path):
     assert set(curve(tmp_path, "charts/episodic_return")[1]) == {-1, 0, 1}
 
 
+@pytest.mark.parametrize("flags", [[], ["--anneal-lr"]])
+def test_the_rate_is_constant_unless_it_is_annealed(tmp_path, flags):
+    BDQ.train_here(tmp_path, "--learning-rate", 0.064, *flags)
+    steps, rates = curve(tmp_path, "charts/learning_rate")
+    assert steps == [16, 32, 48, 64]  # each after a step of two environments
+    assert rates == pytest.approx([0.05, 0.034, 0.018, 0.002] if flags else [0.064] * 4)
+
+
 @pytest.mark.parametrize(
     ("settings", "steps"),
     [({"stop_return": -5}, 100), ({"stop_return": 1}, 300), ({"stop_when_solved": True}, 100)],
