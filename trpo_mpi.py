@@ -2,7 +2,7 @@
 
     python trpo_mpi.py --seed 1                                    # Hopper, one rank
     mpiexec -n 4 python trpo_mpi.py --agent ppo --env-id Walker2d-v5
-    mpiexec -n 4 python trpo_mpi.py --preset run                   # Learning to Run
+    mpiexec -n 2 python trpo_mpi.py --preset run-fast              # Learning to Run
 
 TRPO is from Schulman et al. 2015 (arXiv:1502.05477), PPO from Schulman et al. 2017
 (arXiv:1707.06347), and the advantages from Schulman et al. 2016 (arXiv:1506.02438).
@@ -73,6 +73,7 @@ from tqdm import tqdm
 
 from common.layers import layer_init
 from environments import adapters
+from environments.symmetry import Alternate
 
 Array = NDArray[Any]
 Episode = tuple[int, float, int]  # the step on which it ended, its return, its length
@@ -196,6 +197,14 @@ class Args:
 
     rescale_actions: bool = True
     """the policy's [-1, 1] is mapped to the action bounds; off, its actions are only clipped"""
+    mirror_frames: Count | None = None
+    """for a symmetric body: swap left and right each time that this many environment steps pass"""
+    bonus_weight: NonNegative = 0.0
+    """the environment's info["bonus"], times this, is added to the learner's reward"""
+    bonus_timesteps: Count = 2_000_000
+    """steps over which that weight falls to zero, so that the true reward has the last word"""
+    coached: bool = False
+    """Learning to Run: see obstacles only when near, and get a bonus for a runner's stride"""
 
     def __post_init__(self) -> None:
         check_settings(self)
@@ -213,6 +222,25 @@ PRESETS: dict[str, dict[str, Any]] = {
         anneal_lr=False,
         anneal_kl=False,
         rescale_actions=False,
+    ),
+    "run-fast": dict(
+        agent="ppo",
+        env_id="LearningToRunFast-v0",
+        total_timesteps=4_000_000,
+        num_envs=32,
+        num_steps=128,
+        hidden_size=128,
+        init_log_std=-0.3,
+        gamma=0.99,
+        gae_lambda=0.9,
+        learning_rate=8e-4,
+        minibatch_size=512,
+        update_epochs=4,
+        skip_frames=4,
+        relative_observations=True,
+        mirror_frames=32,  # half of the coach's stride
+        coached=True,
+        bonus_weight=0.06,
     ),
 }
 # What a preset adds for the chosen agent.
@@ -285,15 +313,19 @@ class Task:
     def step(self, action: Array, args: Args | None = None) -> tuple[Array, float, bool, bool]:
         """The observation, the shaped reward, and whether it terminated or ran out of time."""
         args = args or self.args
-        action, total = self.to_bounds(action), 0.0
+        action, total, bonus = self.to_bounds(action), 0.0, 0.0
         for _ in range(args.skip_frames):
-            obs, reward, terminated, truncated, _ = self.env.step(action)
+            obs, reward, terminated, truncated, info = self.env.step(action)
             total += float(reward)
+            if args.bonus_weight:
+                if "bonus" not in info:
+                    raise UserError('--bonus-weight needs an environment that gives info["bonus"]')
+                bonus += args.bonus_weight * info["bonus"]
             self.length += 1
             if terminated or truncated:
                 break
         self.score += total
-        shaped = total * args.reward_scale + (args.fail_reward if terminated else 0)
+        shaped = total * args.reward_scale + bonus + (args.fail_reward if terminated else 0)
         return obs, shaped, terminated, truncated
 
 
@@ -691,8 +723,10 @@ def train(args: Args) -> dict[str, Any]:
             learning_rate = set_learning_rate(optimizer, args, run.step)
             fraction_remaining = 1 - run.step / args.total_timesteps
             max_kl = args.max_kl * (fraction_remaining if args.anneal_kl else 1)
+            bonus_weight = args.bonus_weight * max(0, 1 - run.step / args.bonus_timesteps)
 
-            episodes = collect(tasks, obs, agent, rollout, rng, args)
+            shaping = replace(args, bonus_weight=bonus_weight)
+            episodes = collect(tasks, obs, agent, rollout, rng, shaping)
             advantages, returns = estimate_advantages(agent, rollout, args)
             batch = standardised_batch(agent, rollout, advantages, returns)
             metrics = update_agent(agent, optimizer, batch, max_kl, rng, args)
@@ -710,10 +744,10 @@ def train(args: Args) -> dict[str, Any]:
 
 
 def make_env(args: Args, render: bool = False) -> gym.Env[Array, Array]:
-    names = "difficulty", "max_obstacles", "relative_observations"
+    names = "difficulty", "max_obstacles", "relative_observations", "coached"
     changed = {n: getattr(args, n) for n in names if getattr(args, n) != getattr(Args, n)}
     if "LearningToRun" in args.env_id:
-        changed = {name: getattr(args, name) for name in names}
+        changed |= {name: getattr(args, name) for name in names if name != "coached"}
     elif changed:
         raise UserError(f"{flag(next(iter(changed)))} is only for LearningToRun-v0")
     with user_error(f"--env-id {args.env_id}", gym.error.Error, ModuleNotFoundError):
@@ -725,7 +759,8 @@ def make_env(args: Args, render: bool = False) -> gym.Env[Array, Array]:
             settings=changed,
             legacy=args.legacy_env,
         )
-        return adapters.flatten(env)
+        env = adapters.flatten(env)
+        return Alternate(env, args.mirror_frames) if args.mirror_frames else env
 
 
 def closing_all(tasks: list[Task]) -> ExitStack:
@@ -993,6 +1028,8 @@ class SavedPolicy(nn.Module):
         self.example = torch.zeros(2, task.obs_size)
         if args.skip_frames > 1:
             self.expects += f"; hold each action for {args.skip_frames} steps"
+        if args.mirror_frames:
+            self.expects += f"; play in environments.symmetry.Alternate(env, {args.mirror_frames})"
 
     def forward(self, obs: Tensor) -> Tensor:
         bounds, as_tensor = self.to_bounds, partial(torch.tensor, dtype=torch.float64)

@@ -28,6 +28,8 @@ LIGAMENT_COST = 1e-7
 MOST_OBSTACLES = 20
 OBSTACLE_STIFFNESS = 1e6  # over the radius
 NO_OBSTACLE = (100.0, 0.0, 0.0)
+SIGHT = 2.0  # metres, when coached
+STRIDE_STEPS = 64  # of the coach's stride, in which each leg lands once
 
 LEG_MUSCLES = "hamstrings bifemsh glut_max iliopsoas rect_fem vasti gastroc soleus tib_ant"
 MUSCLES = [f"{muscle}_{side}" for side in "rl" for muscle in LEG_MUSCLES.split()]
@@ -49,6 +51,7 @@ OBSERVATIONS = [
     *(f"obstacle_{name}" for name in ("distance", "height", "radius")),
 ]
 X, HEIGHT = OBSERVATIONS.index("pelvis_tx"), OBSERVATIONS.index("pelvis_ty")
+RIGHT_HIP, RIGHT_KNEE, _, LEFT_HIP, LEFT_KNEE, _ = map(OBSERVATIONS.index, JOINTS)
 MEASURED = OBSERVATIONS.index("strength_iliopsoas_l")
 
 
@@ -98,10 +101,24 @@ def relative_to_pelvis() -> Array:
     return matrix
 
 
+def stride_bonus(obs: Array, steps: int) -> float:
+    """1 where the legs are as in a sketch of a running stride, and less by their mean error.
+
+    In the sketch the thighs swing against each other, and a knee folds while it swings forward.
+    Left to itself, a learner settles for a gallop on stiff legs, with the same leg always in front.
+    """
+    phase = 2 * math.pi * steps / STRIDE_STEPS
+    thighs = obs.item(RIGHT_HIP) - obs.item(LEFT_HIP) - 1.1 * math.sin(phase)
+    right = obs.item(RIGHT_KNEE) + 0.3 + 0.35 * (1 + math.cos(phase)) ** 2
+    left = obs.item(LEFT_KNEE) + 0.3 + 0.35 * (1 - math.cos(phase)) ** 2
+    return 1 - (2 * abs(thighs) + abs(right) + abs(left)) / 4
+
+
 class RunningTask(gym.Env[Array, Array], ABC):
     """`difficulty` 0 is flat, 1 adds `max_obstacles` spheres, and 2 also weakens the psoas muscles.
 
     `relative_observations` measures positions from the pelvis, and takes actions in [-1, 1].
+    `coached` hides obstacles beyond `SIGHT`, and gives `stride_bonus` as `info["bonus"]`.
     `obs[..., mirror_observation]` and `action[..., mirror_action]` swap the left and right legs.
     A simulator supplies the four abstract methods.
     """
@@ -114,6 +131,7 @@ class RunningTask(gym.Env[Array, Array], ABC):
         max_obstacles: int = 3,
         relative_observations: bool = False,
         render_mode: str | None = None,
+        coached: bool = False,
     ) -> None:
         if difficulty not in (0, 1, 2):
             raise ValueError(f"difficulty must be 0, 1 or 2, not {difficulty}")
@@ -121,7 +139,7 @@ class RunningTask(gym.Env[Array, Array], ABC):
             raise ValueError(f"max_obstacles must be 0 to {MOST_OBSTACLES}, not {max_obstacles}")
         self.difficulty, self.relative = difficulty, relative_observations
         self.num_obstacles = max_obstacles if difficulty else 0
-        self.render_mode = render_mode
+        self.render_mode, self.coached = render_mode, coached
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, (41,), np.float64)
         actions = gym.spaces.Box(-1 if self.relative else 0, 1, (18,), np.float32)
         self.action_space = actions
@@ -172,7 +190,8 @@ class RunningTask(gym.Env[Array, Array], ABC):
         strain = self.simulate((action - self.low) / self.span)
         obs = self.observe()
         reward = self.absolute.item(X) - start - LIGAMENT_COST * strain
-        return obs, reward, self.absolute.item(HEIGHT) < FALLEN_HEIGHT, False, {}
+        info = {"bonus": stride_bonus(obs, self.steps)} if self.coached else {}
+        return obs, reward, self.absolute.item(HEIGHT) < FALLEN_HEIGHT, False, info
 
     def observe(self) -> Array:
         self.absolute[:MEASURED] = self.measure()
@@ -182,9 +201,10 @@ class RunningTask(gym.Env[Array, Array], ABC):
 
     def next_obstacle(self, pelvis: float) -> tuple[float, float, float]:
         for x, y, radius in self.obstacles.tolist():
-            if x + radius >= pelvis:
+            if x + radius >= pelvis and not (self.coached and x - pelvis > SIGHT):
                 return x - pelvis, y, radius
-        return NO_OBSTACLE
+        # Beside 100, standardised distances of a step or two would all look alike.
+        return (SIGHT, 0.0, 0.0) if self.coached else NO_OBSTACLE
 
     def render(self) -> Any:
         """A side view that follows the pelvis, with a mark on the ground at every metre."""
@@ -228,8 +248,9 @@ class LearningToRun(RunningTask):
         relative_observations: bool = False,
         render_mode: str | None = None,
         merson_accuracy: float | None = None,
+        coached: bool = False,
     ) -> None:
-        super().__init__(difficulty, max_obstacles, relative_observations, render_mode)
+        super().__init__(difficulty, max_obstacles, relative_observations, render_mode, coached)
         if merson_accuracy is not None and not 0 < merson_accuracy < 1:
             raise ValueError(f"merson_accuracy must be between 0 and 1, not {merson_accuracy}")
         self.osim, path = load_opensim()

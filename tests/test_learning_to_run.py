@@ -9,9 +9,15 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 import environments  # noqa: F401
-from environments.learning_to_run import MUSCLES, LearningToRun, draw_obstacles
+from environments.learning_to_run import (
+    MUSCLES,
+    STRIDE_STEPS,
+    LearningToRun,
+    draw_obstacles,
+    stride_bonus,
+)
 from environments.twin.env import LearningToRunFast
-from tests.scripts import TRPO, checkpoint
+from tests.scripts import TRPO, checkpoint, events
 
 LIMP, TENSE = np.zeros(18, dtype=np.float32), np.ones(18, dtype=np.float32)
 X, HEIGHT, RIGHT_HIP, LEFT_HIP, RIGHT_TOE, PSOAS, OBSTACLE = 1, 2, 6, 9, 30, 36, 38
@@ -86,6 +92,29 @@ def test_the_observation_shows_the_next_obstacle(simulator):
         ([behind] * 3, (100, 0, 0)),
     ):
         assert env.reset(options={"obstacles": obstacles})[0][OBSTACLE:] == pytest.approx(shown)
+
+
+def test_a_coach_hides_far_obstacles_and_leaves_the_reward_alone(simulator):
+    plain, coached = simulator(max_obstacles=1), simulator(max_obstacles=1, coached=True)
+    for obstacle, shown in (((1.9, 0.02, 0.1), (1.9, 0.02, 0.1)), ((2.1, 0.02, 0.1), (2, 0, 0))):
+        track = {"seed": 0, "options": {"obstacles": [obstacle]}}
+        assert coached.reset(**track)[0][OBSTACLE:] == pytest.approx(shown)
+    plain.reset(**track)
+    obs, reward, _, _, info = coached.step(TENSE)
+    assert plain.step(TENSE)[1:] == (reward, False, False, {})
+    assert info == {"bonus": stride_bonus(obs, 1)}
+
+
+def test_the_coach_s_stride_is_its_own_mirror_image_half_a_stride_later():
+    obs, swap = np.zeros(41), LearningToRunFast().mirror_observation
+    obs[[RIGHT_HIP + 1, LEFT_HIP + 1]] = -1.7, -0.3  # the right knee is folded, about to pass
+    assert stride_bonus(obs, 0) == pytest.approx(1)
+    assert stride_bonus(obs[swap], 0) == pytest.approx(0.3)
+    obs[[RIGHT_HIP, RIGHT_HIP + 1, LEFT_HIP, LEFT_HIP + 1]] = 0.8, -0.65, -0.3, -0.65
+    assert stride_bonus(obs, STRIDE_STEPS // 4) == pytest.approx(1)
+    turn = TRPO.args("--preset", "run-fast").mirror_frames
+    for steps, obs in enumerate(np.random.default_rng(0).normal(size=(STRIDE_STEPS, 41))):
+        assert stride_bonus(obs[swap], steps + turn) == pytest.approx(stride_bonus(obs, steps))
 
 
 def test_obstacles_follow_their_distributions():
@@ -178,6 +207,15 @@ def test_the_preset_trains_and_films_it(tmp_path):
     assert process.result["eval_length_mean"] == 3 and len(process.stdout.splitlines()) == 1
     assert checkpoint(tmp_path / "run")["agent"]["obs_normalizer.mean"][OBSTACLE] == 100
     assert len(list(tmp_path.glob("run/videos/*.mp4"))) == 1 and os.listdir(tmp_path) == ["run"]
+
+
+@pytest.mark.parametrize("flags", [(), ("--agent", "trpo")])
+def test_the_fast_preset_trains_in_the_twin_and_scores_alike_in_opensim(tmp_path, flags):
+    tiny = "--num-envs", 2, "--num-steps", 32, "--total-timesteps", 64, "--eval-episodes", 1
+    twin = TRPO.run("--preset", "run-fast", *flags, *tiny, "--run-dir", tmp_path).result
+    assert ("losses/step_share" in events(tmp_path).Tags()["scalars"]) == bool(flags)
+    real = TRPO.run("--evaluate", tmp_path, "--env-id", "LearningToRun-v0").result
+    assert 0 < abs(real["eval_return_mean"] - twin["eval_return_mean"]) < 0.05
 
 
 def test_a_missing_extra_gives_its_install_command(monkeypatch, capsys, tmp_path):

@@ -4,6 +4,7 @@ import copy
 import math
 from dataclasses import replace
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -241,6 +242,36 @@ def test_the_run_preset_follows_the_agent(tmp_path):
     for flags in (["--agent", "ppo"], ["--config", tmp_path / "ppo.json"]):
         args = TRPO.args("--preset", "run", *flags)
         assert (args.num_steps, args.gae_lambda, args.learning_rate) == (256, 0.95, 3e-4)
+
+
+class Tipped(gym.Wrapper):
+    def step(self, action):
+        *outcome, _ = self.env.step(action)
+        return *outcome, {"bonus": 10.0}
+
+
+def test_the_bonus_fades_from_the_learner_s_reward_and_is_never_logged(tmp_path, monkeypatch):
+    means, estimate = [], trpo.estimate_advantages
+
+    def spy(agent, rollout, args):
+        means.append(rollout.rewards.mean())
+        return estimate(agent, rollout, args)
+
+    monkeypatch.setattr(trpo, "estimate_advantages", spy)
+    wrappers = (f"{__name__}:Tipped",)
+    plain = replace(SMALL, env_id=TRPO.game("Counter"), env_wrappers=wrappers, total_timesteps=512)
+    tipped = replace(plain, bonus_weight=0.3, bonus_timesteps=256)
+    for name, args in (("plain", plain), ("tipped", tipped)):
+        trained(args, tmp_path / name)
+    assert np.subtract(means[4:], means[:4]) == pytest.approx([3, 1.5, 0, 0], abs=1e-5)
+    logged = [curve(tmp_path / name, "charts/episodic_return")[1] for name in ("plain", "tipped")]
+    assert np.array_equal(*logged)
+
+
+def test_a_bonus_that_the_environment_does_not_give_is_refused(tmp_path):
+    process = TRPO.train(tmp_path / "run", "--bonus-weight", 1)
+    assert process.status == 2 and 'info["bonus"]' in process.stderr
+    assert "Traceback" not in process.stderr
 
 
 def test_the_running_task_s_flags_are_refused_elsewhere(tmp_path):

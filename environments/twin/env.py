@@ -92,8 +92,9 @@ class LearningToRunFast(RunningTask):
         relative_observations: bool = False,
         render_mode: str | None = None,
         substeps: int = 10,
+        coached: bool = False,
     ) -> None:
-        super().__init__(difficulty, max_obstacles, relative_observations, render_mode)
+        super().__init__(difficulty, max_obstacles, relative_observations, render_mode, coached)
         if not isinstance(substeps, int) or substeps < 10:
             raise ValueError(f"substeps must be a whole number, at least 10, not {substeps}")
         self.substeps = substeps
