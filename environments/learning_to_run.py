@@ -111,7 +111,7 @@ def stride_bonus(obs: Array, steps: int) -> float:
     thighs = obs.item(RIGHT_HIP) - obs.item(LEFT_HIP) - 1.1 * math.sin(phase)
     right = obs.item(RIGHT_KNEE) + 0.3 + 0.35 * (1 + math.cos(phase)) ** 2
     left = obs.item(LEFT_KNEE) + 0.3 + 0.35 * (1 - math.cos(phase)) ** 2
-    return 1 - (2 * abs(thighs) + abs(right) + abs(left)) / 4
+    return 1 - (2 * math.fabs(thighs) + math.fabs(right) + math.fabs(left)) / 4
 
 
 class RunningTask(gym.Env[Array, Array], ABC):
