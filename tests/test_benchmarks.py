@@ -6,10 +6,11 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import torch
 
-from benchmarks import plot, record
+from benchmarks import plot, race, record, slim
 from tests.command import invocations, stored, table_rows
-from tests.scripts import HIVE, ROOT, Process
+from tests.scripts import HIVE, ROOT, TRPO, Process, checkpoint
 
 
 def scores(*flags):
@@ -65,3 +66,23 @@ def test_plot_says_what_it_cannot_read(tmp_path, name):
     (tmp_path / "notes.json").write_text('{"a": 1}')
     process = Process(ROOT / "benchmarks/plot.py", name, cwd=tmp_path, launcher=[sys.executable])
     process.wait().assert_refused(name)
+
+
+def test_a_race_pools_the_peers_games_in_order_of_time():
+    first = [(1.0, 10, 9.0), (3.0, 30, 1.0), (6.0, 60, 9.0)]
+    second = [(2.0, 25, 0.0), (4.0, 45, 5.0), (5.0, 55, 6.0)]
+    assert race.first_reached([first, second], 5, window=2) == (5.0, 30 + 55)
+    assert race.first_reached([first], 5, window=2) == (3.0, 30)  # one lucky game is not a window
+    assert race.first_reached([first, second], 8, window=2) is None
+
+
+def test_a_slim_agent_plays_as_its_run_did_and_cannot_be_resumed(tmp_path):
+    trained = TRPO.train_here(tmp_path / "run", game="Counter")
+    slim.main(tmp_path / "run", tmp_path / "slim", half=True, episodes=2)
+    whole, kept = (checkpoint(tmp_path / name)["agent"] for name in ("run", "slim"))
+    assert torch.equal(kept["actor.0.weight"], whole["actor.0.weight"].half())
+    assert torch.equal(kept["obs_normalizer.var"], whole["obs_normalizer.var"])
+    result = json.loads((tmp_path / "slim/result.json").read_text())
+    assert result["eval_return_mean"] == trained["eval_return_mean"]
+    assert str(tmp_path) not in "".join(f.read_text() for f in tmp_path.glob("slim/*.json"))
+    TRPO.run("--resume", tmp_path / "slim").assert_refused("holds no optimizer", "--evaluate")

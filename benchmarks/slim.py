@@ -1,0 +1,53 @@
+"""Make a trained agent that is small enough to commit, from a run directory.
+
+    python -m benchmarks.slim runs/NAME agents/NAME --half
+
+It keeps the settings and the acting network, and its result is that of the weights as they are
+stored. Without an optimiser it can be evaluated and exported, but not resumed.
+"""
+
+import importlib
+import json
+from pathlib import Path
+
+import torch
+import tyro
+
+from benchmarks.record import TRACE, command
+from plainrl.runs import read_directory
+
+PLACES = {"run_dir": None, "resume": None, "config": None, "log_dir": "runs"}
+
+
+def main(source: Path, output: Path, /, half: bool = False, episodes: int = 30) -> None:
+    """Write the directory `output`, and print its result.
+
+    Args:
+        source: a run directory
+        output: the new directory
+        half: store the layers' weights in float16; running statistics stay as they are
+        episodes: how many its result is over
+    """
+    run = read_directory(source)
+    script = importlib.import_module(run.name)
+    best = run.config.get("eval_policy") == "best" and (source / "best.pt").exists()
+    saved = torch.load(source / ("best.pt" if best else "checkpoint.pt"), weights_only=True)
+    kept = {name: saved[name] for name in ("format_version", "global_step", "recent_returns")}
+    kept["agent"] = {
+        name: tensor.half() if half and name.endswith("weight") else tensor
+        for name, tensor in saved["agent"].items()
+    }
+    output.mkdir(parents=True)
+    torch.save(kept, output / "checkpoint.pt")
+    script.write_json(output / "config.json", run.config | PLACES | {"num_threads": None})
+    calls = [{key: call[key] for key in TRACE if key in call} for call in run.invocations]
+    script.write_json(output / "run.json", {"command": command(run.config), "invocations": calls})
+
+    args = script.parse_args(["--evaluate", str(output), "--eval-episodes", str(episodes)])
+    result = script.evaluate_saved(output, args)
+    script.write_json(output / "result.json", result)
+    print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
