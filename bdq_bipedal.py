@@ -558,6 +558,8 @@ def evaluate(
 
     Only an evaluation that is given the run's `directory` obeys --render and --capture-video.
     """
+    agent = copy.copy(agent)  # it shares the weights
+    agent.mixed = False  # rounding would change close choices, from one processor to the next
     seed_globals(args.seed, purpose)
     episodes: list[tuple[float, int]] = []
     for seed in derive_seeds(args.seed, purpose, args.eval_episodes):

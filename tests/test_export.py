@@ -57,6 +57,7 @@ def test_whole_episodes_match_the_script_s_evaluation(plainrl, script, env_id, k
     assert edit[0] in source
     (copy := Path("mine.py").absolute()).write_text(source.replace(*edit))
     flags = *script.flags(), "--env-id", env_id, "--env-kwargs", json.dumps(kwargs)
+    flags += ("--precision", "bfloat16") if script is BDQ else ()  # the export is in float32
     assert Process(copy, *flags, "--run-dir", Path("run").absolute()).wait().result["finished"]
     copy.unlink()
     seeds, expected = evaluation(script)
