@@ -5,7 +5,8 @@
     python ppo_atari_hivemind.py --preset large-batch        # shares gradients, not weights
 
 This is ppo_atari.py (Schulman et al. 2017, arXiv:1707.06347) plus a `Swarm`. Peers find each other
-and average tensors through hivemind, as in Diskin et al. 2021 (arXiv:2106.10207).
+and average tensors through hivemind, as in Diskin et al. 2021 (arXiv:2106.10207). --peer-power
+follows Reddi et al. 2021 (arXiv:2003.00295).
 
 It uses hivemind's hash table and averager, but not its optimiser, which can step on zero gradients
 after a failed round and takes a half-finished round for a success. Rounds fall between rollouts, so
@@ -220,6 +221,8 @@ class Args:
     """standardise each pixel by its running mean and variance, as a grid's codes always are"""
     clip_rewards: tyro.conf.DisallowNone[bool | None] = None
     """the learner sees the signs of rewards; by default only on Atari, and others are scaled"""
+    peer_power: Fraction = 0.0
+    """local mode: the mean of n peers' changes is scaled by n to this power; 1 sums them"""
 
     def __post_init__(self) -> None:
         check_settings(self)
@@ -750,7 +753,14 @@ class Swarm:
                 self.optimizer.step()
             self.optimizer.zero_grad(set_to_none=False)
         if group:  # in gradients mode too, or rounding and failed rounds would part the peers
-            group = self.average([*(p.data for p in self.weights), *self.statistics], own)
+            # A mean moves only as far as one peer does, though it has n times the evidence. So
+            # go further, as with the server's learning rate of Reddi et al. 2021.
+            gain = self.peers**self.args.peer_power if self.args.mode == "local" else 1
+            pairs = zip(self.start, self.weights, strict=True)
+            further = [start.to(p).lerp(p.data, gain) for start, p in pairs]
+            if group := self.average([*further, *self.statistics], own):
+                for p, mean in zip(self.weights, further, strict=True):
+                    p.data.copy_(mean)
         group = group or [own]
         samples = sum(plan.samples for plan in group)
         self.rate = samples / (time.monotonic() - self.epoch_began)
@@ -816,6 +826,7 @@ class Swarm:
     def begin_epoch(self) -> None:
         copies = [tensor.to("cpu", copy=True).contiguous() for tensor in self.tensors()]
         self.link.share(State(self.epoch, self.step, copies))
+        self.start = copies[: len(self.weights)]
         self.epoch_began = time.monotonic()
 
     def announce(self, playing: bool) -> None:

@@ -199,8 +199,9 @@ def test_a_round_of_gradients_equals_one_large_batch_step(tmp_path, compressed):
     assert_agreement(peers, compressed)
 
 
-def test_a_round_of_weights_is_their_mean_by_samples(tmp_path):
-    flags = "--swarm-timesteps", 1, "--clip-rewards"
+@pytest.mark.parametrize(("power", "share"), [(0, 0.25), (0.5, 0.25 * 2**0.5)])
+def test_a_round_of_weights_is_their_mean_by_samples(tmp_path, power, share):
+    flags = "--swarm-timesteps", 1, "--clip-rewards", "--peer-power", power
     second = "--num-steps", 24, "--learning-rate", 1e-12
     peers = pair(tmp_path, *flags, rigs=("lockstep", "lockstep record"), second=second)
     assert [p.wait().result["steps"] for p in peers] == [16, 48]
@@ -208,7 +209,7 @@ def test_a_round_of_weights_is_their_mean_by_samples(tmp_path):
     moved = learned(checkpoint(tmp_path / "alone")["agent"])
     still = learned(torch.load(peers[1].dir / "played.pt")[0])
     mean = learned(checkpoint(peers[0].dir)["agent"])
-    torch.testing.assert_close(mean, 0.25 * moved + 0.75 * still, rtol=0, atol=1e-6)
+    torch.testing.assert_close(mean, share * moved + (1 - share) * still, rtol=0, atol=1e-6)
     assert_agreement(peers, compressed=False)
 
 
