@@ -4,6 +4,7 @@
 
 What follows `--` goes to the scripts. The clock starts when the first process is launched, so it
 counts start-up and joining. The score is the mean of the last games that ended on any peer.
+Runs are stopped once it is reached, and can be resumed.
 """
 
 import json
@@ -11,7 +12,7 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -24,6 +25,7 @@ from plainrl.runs import RETURN
 
 ROOT = Path(__file__).parent.parent
 Game = tuple[float, int, float]  # when it ended, on which of its peer's steps, and its score
+Goal = Callable[[list[list[Game]]], object]
 
 
 class Racer:
@@ -33,8 +35,9 @@ class Racer:
         self.directory, self.log = directory, directory.with_suffix(".log")
         own = "--run-dir", str(directory), "--num-threads", "1"
         with self.log.open("x") as log:
-            command = sys.executable, ROOT / script, *own, *flags
+            command = sys.executable, str(ROOT / script), *own, *flags
             self.process = subprocess.Popen(command, stdout=log, stderr=log)
+        self.events = EventAccumulator(str(directory), size_guidance={"scalars": 0})
 
     def pause(self) -> None:
         if self.process.poll() is not None:
@@ -47,8 +50,9 @@ class Racer:
         return found[0].split()
 
     def games(self) -> list[Game]:
-        events = EventAccumulator(str(self.directory), size_guidance={"scalars": 0}).Reload()
-        return [(event.wall_time, event.step, event.value) for event in events.Scalars(RETURN)]
+        if not self.directory.exists() or RETURN not in self.events.Reload().Tags()["scalars"]:
+            return []
+        return [(e.wall_time, e.step, e.value) for e in self.events.Scalars(RETURN)]
 
 
 def first_reached(peers: list[list[Game]], score: float, window: int) -> tuple[float, int] | None:
@@ -63,8 +67,10 @@ def first_reached(peers: list[list[Game]], score: float, window: int) -> tuple[f
     return None
 
 
-def run(prefix: Path, peers: int, flags: list[str], replace_at: int | None) -> list[Racer]:
-    """Train to the end. Returns all who took part."""
+def run(
+    prefix: Path, peers: int, flags: list[str], replace_at: int | None, goal: Goal
+) -> list[Racer]:
+    """Train until `goal` holds, or to the end. Returns all who took part."""
     script = "ppo_atari.py" if peers == 1 else "ppo_atari_hivemind.py"
     racers = [Racer(script, Path(f"{prefix}-0"), flags)]
 
@@ -82,11 +88,15 @@ def run(prefix: Path, peers: int, flags: list[str], replace_at: int | None) -> l
             victim.process.kill()
             victim.process.wait()
             join()
-        for racer in racers:
-            racer.process.wait()
+        while any(racer.process.poll() is None for racer in racers):
+            if goal([racer.games() for racer in racers]):
+                break
+            time.sleep(5)
     finally:
         for racer in racers:
             racer.process.terminate()
+        for racer in racers:
+            racer.process.wait()
     return racers
 
 
@@ -111,11 +121,12 @@ def main(
         replace_at: kill the last peer after this many steps of its own, and start a new one
     """
     output.mkdir(parents=True, exist_ok=True)
+    goal = partial(first_reached, score=score, window=window)
     for seed in seeds:
         for count in peers:
             began, prefix = time.time(), output / f"seed{seed}-peers{count}"
-            racers = run(prefix, count, [*flags, "--seed", str(seed)], replace_at)
-            reached = first_reached([racer.games() for racer in racers], score, window)
+            racers = run(prefix, count, [*flags, "--seed", str(seed)], replace_at, goal)
+            reached = goal([racer.games() for racer in racers])
             line = {
                 "seed": seed,
                 "peers": count,
