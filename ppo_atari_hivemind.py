@@ -1666,6 +1666,8 @@ class Run:
             self.tracker = self.cleanup.enter_context(tracker)
             self.tracker.config.update(asdict(self.args), allow_val_change=True)
             self.tracker.define_metric("*", step_metric="global_step")
+        while any(self.dir.glob(f"events.out.tfevents.{int(time.time())}.*")):
+            time.sleep(0.05)  # files are read in the order of the seconds in their names
         # purge_step hides what a killed run logged after its last checkpoint.
         writer = SummaryWriter(self.dir, purge_step=self.first_step + 1, max_queue=1000)
         self.cleanup.callback(writer.close)

@@ -168,10 +168,20 @@ def test_curves_do_not_double_back_after_a_lost_stretch(script, saved):
     old = (saved / "checkpoint.pt").read_bytes()
     assert script.run("--resume", saved, "--total-timesteps", 160).status == 0
     (saved / "checkpoint.pt").write_bytes(old)  # as if killed before its next checkpoint
-    time.sleep(1)  # event files are ordered by the second in their names
     assert script.run("--resume", saved, "--total-timesteps", 96).status == 0
     steps = curve(saved, "charts/episodic_return")[0]
     assert steps == sorted(set(steps)) and len(steps) == 24
+
+
+def test_a_resume_within_the_same_second_keeps_its_curve(run, monkeypatch):
+    """Event files are read by name: the second, then the host and the process id as text."""
+    clock = [float(int(time.time()))]
+    monkeypatch.setattr(time, "time", lambda: clock[-1])
+    monkeypatch.setattr(time, "sleep", lambda seconds: clock.append(clock[-1] + seconds))
+    for host, steps in ("second-by-name", 64), ("first-by-name", 96):
+        monkeypatch.setattr("socket.gethostname", lambda host=host: host)
+        DQN.train_here(run, steps=steps)
+    assert len(curve(run, "charts/episodic_return")[0]) == 24
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1"])
