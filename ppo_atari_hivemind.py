@@ -257,8 +257,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "quick": dict(
         network="small",
         normalize_obs=True,
-        num_envs=16,
-        num_steps=64,
+        num_envs=8,  # two peers then play as many games at a time as ppo_atari.py's preset
+        num_steps=128,
         update_epochs=3,
         learning_rate=1e-3,
         clip_coef=0.2,
@@ -266,6 +266,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         vf_coef=1.0,
         swarm_timesteps=499_712,  # whole rollouts
         target_batch_size=2048,
+        peer_power=0.75,
     ),
 }
 
