@@ -19,7 +19,9 @@ from plainrl.runs import read_directory
 PLACES = {"run_dir": None, "resume": None, "config": None, "log_dir": "runs"}
 
 
-def main(source: Path, output: Path, /, half: bool = False, episodes: int = 30) -> None:
+def main(
+    source: Path, output: Path, /, half: bool = False, episodes: int = 30, env_id: str = ""
+) -> None:
     """Write the directory `output`, and print its result.
 
     Args:
@@ -27,6 +29,7 @@ def main(source: Path, output: Path, /, half: bool = False, episodes: int = 30) 
         output: the new directory
         half: store the layers' weights in float16; running statistics stay as they are
         episodes: how many its result is over
+        env_id: where they are played, if not where it trained
     """
     run = read_directory(source)
     script = importlib.import_module(run.name)
@@ -43,7 +46,8 @@ def main(source: Path, output: Path, /, half: bool = False, episodes: int = 30) 
     calls = [{key: call[key] for key in TRACE if key in call} for call in run.invocations]
     script.write_json(output / "run.json", {"command": command(run.config), "invocations": calls})
 
-    args = script.parse_args(["--evaluate", str(output), "--eval-episodes", str(episodes)])
+    flags = ["--evaluate", str(output), "--eval-episodes", str(episodes)]
+    args = script.parse_args([*flags, "--env-id", env_id or run.config["env_id"]])
     result = script.evaluate_saved(output, args)
     script.write_json(output / "result.json", result)
     print(json.dumps(result))

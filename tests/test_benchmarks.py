@@ -86,3 +86,13 @@ def test_a_slim_agent_plays_as_its_run_did_and_cannot_be_resumed(tmp_path):
     assert result["eval_return_mean"] == trained["eval_return_mean"]
     assert str(tmp_path) not in "".join(f.read_text() for f in tmp_path.glob("slim/*.json"))
     TRPO.run("--resume", tmp_path / "slim").assert_refused("holds no optimizer", "--evaluate")
+
+
+def test_a_slim_agent_can_be_scored_on_another_task(tmp_path):
+    trained = TRPO.train_here(tmp_path / "run", game="Counter")
+    config = json.loads((tmp_path / "run/config.json").read_text())
+    dice = config["env_id"].replace("Counter", "Dice")
+    slim.main(tmp_path / "run", tmp_path / "slim", episodes=4, env_id=dice)
+    result = json.loads((tmp_path / "slim/result.json").read_text())
+    assert trained["eval_return_mean"] == 10 and set(result["eval_returns"]) <= {1, 11, 21}
+    assert json.loads((tmp_path / "slim/config.json").read_text())["env_id"] == config["env_id"]
