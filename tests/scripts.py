@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import runpy
+import signal
 import subprocess
 import sys
 import tempfile
@@ -88,6 +89,7 @@ FORKS.set_forkserver_preload(PRELOADED.split())
 
 def run_as_main(argv, cwd, env, out, err):
     os.setsid()
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # in case the tests run under nohup
     os.chdir(cwd)
     os.environ.update(env)
     os.dup2(os.open(out, os.O_WRONLY), 1)
