@@ -792,7 +792,7 @@ class Swarm:
 
     def catch_up(self, leader: Status) -> None:
         """After a missed round. Until it has the swarm's state, this peer contributes nothing."""
-        self.link.announce(None, lifetime=10)  # nobody is to wait for it
+        # It stays announced, so the others wait: if they went on, it could be behind for ever.
         state = self.link.download()
         self.behind = state is None or state.epoch < leader.epoch
         if state and not self.behind:

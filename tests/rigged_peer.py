@@ -13,7 +13,7 @@ import ppo_atari_hivemind as script
 
 rig = os.environ["PEER_RIG"].split()
 join, collect, average = script.Swarm.join, script.collect_rollout, script.Link.average
-update = script.update_agent
+update, download = script.update_agent, script.Link.download
 send = AllReduceRunner._generate_input_for_peer
 
 
@@ -36,6 +36,12 @@ def collect_slowly(*arguments):
     return collect(*arguments)
 
 
+def download_slowly(link):
+    state = download(link)
+    time.sleep(3)
+    return state
+
+
 def average_with_poison(link, tensors, plan):
     return average(link, [*tensors[:-1], tensors[-1] * torch.nan], plan)
 
@@ -51,7 +57,6 @@ script.Swarm.join = join_and_wait
 if "lockstep" in rig:  # always wait, so that the clock does not decide who plays
     script.Swarm.pace = property(lambda swarm: 0.0, lambda swarm, seconds: None)
 if "deaf" in rig:  # no state can be had while this file exists
-    download = script.Link.download
     script.Link.download = lambda link: (
         None if Path(os.environ["DEAF"]).exists() else download(link)
     )
@@ -59,6 +64,8 @@ if "record" in rig:
     script.update_agent = record_and_update
 if "slow" in rig:
     script.collect_rollout = collect_slowly
+if "far" in rig:
+    script.Link.download = download_slowly
 if "poison" in rig:
     script.Link.average = average_with_poison
 if "die" in rig:

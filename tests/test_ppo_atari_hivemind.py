@@ -327,6 +327,25 @@ def test_a_peer_that_was_cut_off_catches_up(tmp_path):
     assert saved["optimizer"]["state"][0]["step"] > 2 * 20  # it has the other's, not just its epoch
 
 
+def test_a_peer_whose_download_outlasts_an_epoch_gets_back_into_the_rounds(tmp_path):
+    first, second = pair(tmp_path, *IMPATIENT, "--checkpoint-minutes", 0, rigs=("", "far"))
+
+    def swarm(process):
+        return checkpoint(process.dir)["swarm"]
+
+    def steps_from_second():
+        saved = checkpoint(first.dir)
+        return saved["swarm"]["step"] + saved["swarm"]["samples"] - saved["global_step"]
+
+    invitation(second)
+    second.wait_until(lambda: swarm(second)["epoch"] > 0)
+    os.kill(second.pid, signal.SIGSTOP)
+    first.wait_until(lambda: swarm(first)["epoch"] > swarm(second)["epoch"] + 5)
+    before = steps_from_second()
+    os.kill(second.pid, signal.SIGCONT)
+    first.wait_until(lambda: steps_from_second() >= before + 3 * 16)
+
+
 def test_a_peer_that_cannot_catch_up_contributes_nothing_until_it_can(tmp_path):
     deaf, flags = tmp_path / "deaf", (*IMPATIENT, "--checkpoint-minutes", 0)
     first, second = pair(tmp_path, *flags, rigs=("", "deaf"), DEAF=str(deaf))
