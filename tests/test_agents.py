@@ -1,0 +1,51 @@
+"""The trained agents in agents/ play from a clone, as their table says."""
+
+import json
+
+import pytest
+
+from tests.scripts import ROOT, SCRIPTS
+
+AGENTS = ROOT / "agents"
+# Steps to play, and a return that needs skill in that time.
+TRIALS = {
+    "cleaner": (10_000, 50),
+    "hopper": (300, 500),
+    "runner": (300, 2),
+}
+
+
+def read(name, file):
+    return json.loads((AGENTS / name / file).read_text())
+
+
+def script_of(name):
+    return next(s for s in SCRIPTS if s.name == read(name, "config.json")["exp_name"])
+
+
+def test_every_agent_is_tried_and_together_they_are_small():
+    assert {path.parent.name for path in AGENTS.glob("*/checkpoint.pt")} == set(TRIALS)
+    assert sum(path.stat().st_size for path in AGENTS.glob("*/*.*")) < 25e6
+
+
+@pytest.mark.parametrize("name", TRIALS)
+def test_it_plays_well(name):
+    steps, least = TRIALS[name]
+    flags = "--evaluate", AGENTS / name, "--eval-episodes", 3, "--eval-max-steps", steps
+    process = script_of(name).run(*flags)
+    assert process.status == 0, process.stderr
+    assert json.loads(process.stdout)["eval_return_mean"] >= least
+
+
+@pytest.mark.parametrize("name", TRIALS)
+def test_resuming_it_says_that_it_holds_no_optimizer(name):
+    script_of(name).run("--resume", AGENTS / name).assert_refused("optimizer", "--evaluate")
+
+
+@pytest.mark.parametrize("name", TRIALS)
+def test_the_table_has_its_stored_score(name):
+    lines = (AGENTS / "README.md").read_text().splitlines()
+    (row,) = (line for line in lines if line.startswith(f"| `{name}`"))
+    result = read(name, "result.json")
+    assert len(result["eval_returns"]) == 30
+    assert f"| {result['eval_return_mean']:,.1f} |" in row
