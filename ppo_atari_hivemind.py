@@ -1162,6 +1162,15 @@ def hivemind_parts() -> tuple[Any, Any]:
         logging.getLogger("hivemind").setLevel(logging.CRITICAL)
     if sys.platform == "linux":  # hivemind's choice needs a manager process, which Ctrl-C kills
         torch.multiprocessing.set_sharing_strategy("file_descriptor")
+    show = sys.excepthook
+
+    def show_unless_cut_off(kind: type[BaseException], *details: Any) -> None:
+        """The thread that hands tensors to a helper complains here if a signal ends the helper."""
+        in_background = threading.current_thread() is not threading.main_thread()
+        if not (in_background and issubclass(kind, EOFError | ConnectionError)):
+            show(kind, *details)
+
+    sys.excepthook = show_unless_cut_off
 
     class EightBit(compression.Uniform8BitQuantization):
         """hivemind's cannot decode under NumPy 2.4, and cuts off the largest gradients.

@@ -9,6 +9,7 @@ import shutil
 import signal
 import socket
 from contextlib import closing
+from multiprocessing import resource_sharer
 from pathlib import Path
 
 import psutil
@@ -388,6 +389,15 @@ def test_peers_that_were_all_stopped_find_each_other_again_and_leave_no_socket(t
     for old, process, step in zip(peers, resumed, steps, strict=True):
         process.wait_until(lambda p=old, s=step: saved_step(p.dir) > s)
         process.wait_until(lambda p=old: curve(p.dir, "swarm/peers")[1][-1] == 2)
+
+
+def test_a_helper_that_ends_while_it_is_handed_a_tensor_prints_no_traceback(capfd):
+    script.hivemind_parts()
+    handle = resource_sharer.DupFd(1)
+    with socket.socket(socket.AF_UNIX) as helper:
+        helper.connect(handle._id[0])
+    os.close(handle.detach())  # it is served after that one
+    assert "Traceback" not in capfd.readouterr().err
 
 
 def test_evaluating_needs_no_hivemind(trained, tmp_path):
