@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SCRIPTS := ppo_atari.py ppo_atari_hivemind.py bdq_bipedal.py trpo_mpi.py dqn_factory.py
-CURVES := ppo_atari bdq_bipedal trpo_mpi learning_to_run dqn_factory dqn_switches
+CURVES := ppo_atari bdq_bipedal trpo_mpi dqn_factory dqn_switches
 
 .PHONY: setup train test lint bench figures footer
 
@@ -36,6 +36,9 @@ figures: .venv/.extras
 	done
 	$(BIN)/plainrl report benchmarks/results/ppo_atari_hivemind.json --unfinished \
 		--plot docs/ppo_atari_hivemind.png
+	$(BIN)/plainrl report benchmarks/results/learning_to_run.json --plot docs/learning_to_run.png \
+		--label agent=trpo "TRPO, flat" --label difficulty=2 "PPO, going on among obstacles" \
+		--label code=56a562c7 "PPO, flat, seed 1" --label "trpo_mpi code=a165ef0a" "PPO, flat, seeds 2 and 3"
 
 .venv/.basic: requirements.txt
 	$(PYTHON) -m venv .venv
