@@ -239,10 +239,11 @@ PRESETS: dict[str, dict[str, Any]] = {
         train_frequency=8,
         target_network_frequency=800,
         e_decay=2e-5,
-        end_e=0.02,
+        end_e=0.04,  # a walker that is pushed about learns to catch itself
         min_reward=-3.0,
-        total_timesteps=300_000,
-        eval_frequency=30_000,
+        total_timesteps=400_000,
+        eval_frequency=40_000,
+        eval_episodes=20,
     ),
 }
 
