@@ -206,13 +206,12 @@ PRESETS: dict[str, dict[str, Any]] = {
     "quick": dict(
         network="small",
         normalize_obs=True,
-        num_envs=16,
-        num_steps=64,
         update_epochs=3,
-        learning_rate=1e-3,
+        learning_rate=7e-4,
+        gae_lambda=0.97,
         clip_coef=0.2,
         clip_vloss=False,
-        vf_coef=1.0,
+        vf_coef=2.0,
         total_timesteps=499_712,  # whole rollouts
     ),
 }

@@ -257,13 +257,12 @@ PRESETS: dict[str, dict[str, Any]] = {
     "quick": dict(
         network="small",
         normalize_obs=True,
-        num_envs=8,  # two peers then play as many games at a time as ppo_atari.py's preset
-        num_steps=128,
         update_epochs=3,
-        learning_rate=1e-3,
+        learning_rate=7e-4,
+        gae_lambda=0.97,
         clip_coef=0.2,
         clip_vloss=False,
-        vf_coef=1.0,
+        vf_coef=2.0,
         swarm_timesteps=499_712,  # whole rollouts
         target_batch_size=2048,
         peer_power=0.75,
