@@ -11,6 +11,7 @@ AGENTS = ROOT / "agents"
 TRIALS = {
     "cleaner": (10_000, 50),
     "hopper": (300, 500),
+    "pong": (500, 0),  # random play is about ten points behind by then
     "runner": (300, 2),
 }
 
