@@ -208,6 +208,8 @@ class Args:
     """the learner sees no reward below this; logged returns stay the environment's own"""
     anneal_lr: bool = False
     """lower the learning rate linearly, to zero at the last step"""
+    joint_loss: bool = False
+    """fit the mean of the branches' Q-values to the target, and not each of them"""
 
     def __post_init__(self) -> None:
         check_settings(self)
@@ -240,9 +242,10 @@ PRESETS: dict[str, dict[str, Any]] = {
         target_network_frequency=800,
         e_decay=2e-5,
         end_e=0.04,
-        min_reward=-3.0,
+        gamma=0.98,
+        joint_loss=True,
+        min_reward=-5.0,
         total_timesteps=400_000,
-        eval_frequency=40_000,
         eval_episodes=20,
     ),
 }
@@ -458,9 +461,13 @@ def td_target(rewards: Tensor, discounts: Tensor, next_q: Tensor, next_target_q:
     return rewards + discounts * next_values
 
 
-def td_loss(q: Tensor, actions: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+def td_loss(
+    q: Tensor, actions: Tensor, targets: Tensor, weights: Tensor, joint: bool = False
+) -> tuple[Tensor, Tensor]:
     """The mean over branches of the squared error (eq. 7), and the errors (batch, branches)."""
     errors = q.gather(2, actions[..., None]).squeeze(2) - targets[:, None]
+    if joint:  # no branch answers for the others' choices (Seyde et al. 2023, arXiv:2210.12566)
+        errors = errors.mean(1, keepdim=True)
     return (weights * errors.square().mean(1)).mean(), errors.detach()
 
 
@@ -525,7 +532,8 @@ def update(
     obs, actions, rewards, next_obs, discounts = replay.batch(slots, device)
     with torch.no_grad():
         targets = td_target(rewards, discounts, agent(next_obs), target(next_obs))
-    loss, errors = td_loss(agent(obs), actions, targets, torch.as_tensor(weights, device=device))
+    importance = torch.as_tensor(weights, device=device)
+    loss, errors = td_loss(agent(obs), actions, targets, importance, args.joint_loss)
     check_finite(loss=loss.item())
 
     optimizer.zero_grad()

@@ -78,6 +78,9 @@ def test_the_loss_is_the_weighted_mean_over_branches():
     loss, errors = bdq.td_loss(q, actions, targets, torch.tensor([1, 0.5]))
     assert errors.tolist() == [[-1, 2], [2, 3]]
     assert loss.item() == (2.5 + 0.5 * 6.5) / 2
+    loss, errors = bdq.td_loss(q, actions, targets, torch.tensor([1, 0.5]), joint=True)
+    assert errors.tolist() == [[0.5], [2.5]]
+    assert loss.item() == (0.25 + 0.5 * 6.25) / 2
 
 
 def test_an_n_step_return_stops_at_the_end_of_its_episode():
