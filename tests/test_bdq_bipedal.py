@@ -128,13 +128,16 @@ def test_bfloat16_gives_float32_q_values_and_near_gradients():
     assert 0 < torch.dist(*gradients) / gradients[0].norm() < 2 * 2**-4
 
 
-def test_an_update_values_with_the_target_clips_and_sets_priorities(rng):
+@pytest.mark.parametrize("joint", [False, True])
+def test_an_update_values_with_the_target_clips_and_sets_priorities(rng, joint):
     args = replace(SMALL, prioritized_replay=True, priority_alpha=1, max_grad_norm=0.01)
+    args = replace(args, joint_loss=joint)
     agent, target, replay = make_agent(args), make_agent(args), bdq.Replay(24, 4, args)
     obs, next_obs = torch.randn(2, 1, 24)
     replay.add(obs, [[0, 1, 2, 3]], [1.0], next_obs, [0.5])
     next_value = target(next_obs)[0, range(4), agent(next_obs)[0].argmax(1)].mean()
     errors = agent(obs)[0].diagonal() - (1 + 0.5 * next_value)
+    errors = errors.mean() if joint else errors
     stats = bdq.update(agent, target, torch.optim.SGD(agent.parameters()), replay, 1, rng, args)
     assert stats["losses/td_loss"] == pytest.approx(errors.square().mean().item(), rel=1e-4)
     assert replay.tree.leaves[0] == pytest.approx(errors.abs().sum().item(), rel=1e-4)
