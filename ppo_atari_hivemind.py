@@ -6,7 +6,7 @@
 
 This is ppo_atari.py (Schulman et al. 2017, arXiv:1707.06347) plus a `Swarm`. Peers find each other
 and average tensors through hivemind, as in Diskin et al. 2021 (arXiv:2106.10207). --peer-power
-follows Reddi et al. 2021 (arXiv:2003.00295).
+adds the outer momentum of Douillard et al. 2023 (arXiv:2311.08105).
 
 It uses hivemind's hash table and averager, but not its optimiser, which can step on zero gradients
 after a failed round and takes a half-finished round for a success. Rounds fall between rollouts, so
@@ -222,7 +222,7 @@ class Args:
     clip_rewards: tyro.conf.DisallowNone[bool | None] = None
     """the learner sees the signs of rewards; by default only on Atari, and others are scaled"""
     peer_power: Fraction = 0.0
-    """local mode: the mean of n peers' changes is scaled by n to this power; 1 sums them"""
+    """local mode: momentum carries the mean of n peers' changes n to this power times as far"""
 
     def __post_init__(self) -> None:
         check_settings(self)
@@ -264,8 +264,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         clip_vloss=False,
         vf_coef=2.0,
         swarm_timesteps=499_712,  # whole rollouts
-        target_batch_size=2048,
-        peer_power=0.75,
+        target_batch_size=4096,
+        peer_power=1.0,
     ),
 }
 
@@ -692,6 +692,7 @@ class Swarm:
         self.optimizer, self.args = optimizer, args
         self.weights = list(dict.fromkeys([*agent.parameters(), *weights_of(optimizer)]))
         self.statistics = [buffer for buffer in agent.buffers() if buffer.is_floating_point()]
+        self.velocity = [torch.zeros_like(p) for p in self.weights]  # of its changes, by round
         self.epoch = self.step = self.samples = self.failed_rounds = 0
         self.peers = self.max_peers = 1
         self.rate = self.seconds = 0.0
@@ -753,11 +754,7 @@ class Swarm:
                 self.optimizer.step()
             self.optimizer.zero_grad(set_to_none=False)
         if group:  # in gradients mode too, or rounding and failed rounds would part the peers
-            # A mean moves only as far as one peer does, though it has n times the evidence. So
-            # go further, as with the server's learning rate of Reddi et al. 2021.
-            gain = self.peers**self.args.peer_power if self.args.mode == "local" else 1
-            pairs = zip(self.start, self.weights, strict=True)
-            further = [start.to(p).lerp(p.data, gain) for start, p in pairs]
+            further = self.look_ahead()
             if group := self.average([*further, *self.statistics], own):
                 for p, mean in zip(self.weights, further, strict=True):
                     p.data.copy_(mean)
@@ -768,6 +765,17 @@ class Swarm:
         self.step = max(plan.step for plan in group) + samples
         self.samples = 0
         self.begin_epoch()
+
+    def look_ahead(self) -> list[Tensor]:
+        """This peer's weights, carried on by Nesterov's momentum.
+
+        A mean moves only as far as one peer does, though it has n times the evidence. Momentum
+        takes a lasting change 1 / (1 - β) times as far, without overshooting what has settled.
+        """
+        beta = 1 - self.peers**-self.args.peer_power if self.args.mode == "local" else 0
+        for velocity, start, p in zip(self.velocity, self.start, self.weights, strict=True):
+            velocity.mul_(beta).add_(p.data - start.to(p))
+        return [p.data + beta * v for p, v in zip(self.weights, self.velocity, strict=True)]
 
     def average(self, tensors: list[Tensor], plan: Plan) -> list[Plan] | None:
         """Replace the tensors with the peers' mean, weighted by samples, and return who took part.

@@ -125,6 +125,23 @@ def test_a_zero_gradient_makes_no_step_and_a_non_finite_one_stops_the_run():
         assert swarm.epoch == 1 and torch.equal(flat(swarm.tensors()), before)
 
 
+@pytest.mark.parametrize(("peers", "power", "gain"), [(1, 1, 1), (2, 0, 1), (2, 1, 2), (4, 0.5, 2)])
+def test_momentum_carries_a_lasting_change_further_and_leaves_a_settled_one(peers, power, gain):
+    args = HIVE.args(*HIVE.flags(), "--peer-power", power)
+    agent, optimizer = networks(args)
+    with closing(script.Swarm(agent, optimizer, args)) as swarm:
+        swarm.join()
+        swarm.peers, swarm.average = peers, lambda _, plan: [plan]  # peers that all agree
+        drifting, settled = agent.actor.bias.data, agent.critic.bias.data
+        for epoch in range(16):
+            before = drifting.clone()
+            drifting += 1
+            settled.fill_(3)
+            swarm.round()
+            assert epoch == 0 or settled.item() == pytest.approx(3)
+        assert (drifting - before).tolist() == pytest.approx([gain] * len(before), abs=1e-3)
+
+
 @pytest.mark.parametrize("scale", [0, 1e-12, 1e3])
 def test_eight_bits_survive_a_round_trip_with_their_outliers(scale):
     script.hivemind_parts()
@@ -200,7 +217,7 @@ def test_a_round_of_gradients_equals_one_large_batch_step(tmp_path, compressed):
     assert_agreement(peers, compressed)
 
 
-@pytest.mark.parametrize(("power", "share"), [(0, 0.25), (0.5, 0.25 * 2**0.5)])
+@pytest.mark.parametrize(("power", "share"), [(0, 0.25), (1, 0.25 * 1.5)])
 def test_a_round_of_weights_is_their_mean_by_samples(tmp_path, power, share):
     flags = "--swarm-timesteps", 1, "--clip-rewards", "--peer-power", power
     second = "--num-steps", 24, "--learning-rate", 1e-12
