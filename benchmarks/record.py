@@ -26,6 +26,7 @@ TRACE = (
     "precision",
     "ranks",
     "files",
+    "revived_at",
 )
 
 

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import plot, race, record, slim
+from benchmarks import plot, race, record, revive, slim
+from plainrl.runs import read_directory
 from tests.command import invocations, stored, table_rows
-from tests.scripts import HIVE, ROOT, TRPO, Process, checkpoint
+from tests.scripts import HIVE, PPO, ROOT, TRPO, Process, checkpoint
 
 
 def scores(*flags):
@@ -96,3 +97,26 @@ def test_a_slim_agent_can_be_scored_on_another_task(tmp_path):
     result = json.loads((tmp_path / "slim/result.json").read_text())
     assert trained["eval_return_mean"] == 10 and set(result["eval_returns"]) <= {1, 11, 21}
     assert json.loads((tmp_path / "slim/config.json").read_text())["env_id"] == config["env_id"]
+
+
+def test_a_revived_run_goes_on_with_its_weights_curve_and_schedule(tmp_path):
+    run, agent, again, results = (tmp_path / name for name in ("run", "slim", "again", "r.json"))
+    PPO.train_here(run, "--normalize-obs")
+    slim.main(run, agent, half=True, episodes=1)
+    record.main(results, [run], hardware="any")
+    revive.main(agent, again, results)
+    old_curve = read_directory(run).curve
+    assert len(old_curve) > 1
+    assert read_directory(again).curve[:, ::2] == pytest.approx(old_curve[:, ::2], abs=0.5)
+
+    result = PPO.train_here(again, "--learning-rate", 1e-6, steps=80)
+    before, after = checkpoint(agent), checkpoint(again)
+    assert result["steps"] == 80 and after["agent"]["obs_moments.batches"] == 5
+    assert after["optimizer"]["param_groups"][0]["lr"] == pytest.approx(1e-6 * (1 - 64 / 80))
+    assert {int(state["step"]) for state in after["optimizer"]["state"].values()} == {2}
+    moved = after["agent"]["trunk.0.weight"] - before["agent"]["trunk.0.weight"].float()
+    assert 0 < moved.abs().max() < 1e-6
+    assert [call.get("revived_at") for call in record.describe(again)["invocations"]] == [64, None]
+
+    with pytest.raises(SystemExit, match="has 0 runs"):
+        revive.main(agent, tmp_path / "other", ROOT / "benchmarks/results/ppo_atari.json")
