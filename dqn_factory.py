@@ -872,7 +872,8 @@ def user_error(advice: str, *kinds: type[Exception]) -> Iterator[None]:
     try:
         yield
     except kinds as error:
-        raise UserError(f"{advice} ({' '.join(str(error).split())[:300]})") from error
+        cause = " ".join(str(error).split())[:300] or type(error).__name__
+        raise UserError(f"{advice} ({cause})") from error
 
 
 class Console:

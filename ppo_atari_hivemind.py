@@ -1226,6 +1226,7 @@ def hivemind_parts() -> tuple[Any, Any]:
         def __init__(self, peers: list[str], args: Args, key: Path | None = None) -> None:
             self.folder = key.parent if key else None
             hivemind.p2p.P2P._UNIX_SOCKET_PREFIX = f"/unix{self.folder or '/tmp'}/hivemind-"
+            hivemind.utils.MPFuture.reset_backend()  # a killed helper may have held its locks
             hivemind.DHT.__init__(
                 self,
                 peers,
@@ -1531,7 +1532,8 @@ def user_error(advice: str, *kinds: type[Exception]) -> Iterator[None]:
     try:
         yield
     except kinds as error:
-        raise UserError(f"{advice} ({' '.join(str(error).split())[:300]})") from error
+        cause = " ".join(str(error).split())[:300] or type(error).__name__
+        raise UserError(f"{advice} ({cause})") from error
 
 
 class Console:

@@ -417,6 +417,16 @@ def test_a_helper_that_ends_while_it_is_handed_a_tensor_prints_no_traceback(capf
     assert "Traceback" not in capfd.readouterr().err
 
 
+def test_a_lock_that_a_killed_helper_held_does_not_block_the_next_start(tmp_path):
+    code = """
+        from hivemind.utils import MPFuture
+        MPFuture.reset_backend()
+        MPFuture._update_lock.acquire()
+    """
+    flags = *HIVE.flags(), "--run-dir", tmp_path / "run"
+    assert Process(HIVE.edited(tmp_path, code), *flags).wait().result["steps"] == 64
+
+
 def test_evaluating_needs_no_hivemind(trained, tmp_path):
     program = HIVE.edited(tmp_path, "import sys; sys.modules['hivemind'] = None")
     assert Process(program, "--evaluate", trained).wait().result["eval_episodes"] == 2
