@@ -10,7 +10,7 @@ AGENTS = ROOT / "agents"
 # Steps to play, and a return that needs skill in that time.
 TRIALS = {
     "bipedal": (400, 40),
-    "breakout": (500, 6),  # random play makes under two
+    "breakout": (500, 12),  # random play makes under two
     "cleaner": (10_000, 50),
     "hopper": (300, 500),
     "pong": (500, 0),  # random play is about ten points behind by then
