@@ -46,7 +46,7 @@ def main(output: Path, agents: list[Path], /, seconds: float = 5.0) -> None:
             left += panel.width + GAP
         pictures.append(picture)
     # One palette for all, or the still backgrounds would flicker.
-    palette = pictures[len(pictures) // 2].quantize(128, Image.Quantize.MAXCOVERAGE)
+    palette = pictures[len(pictures) // 2].quantize(255, Image.Quantize.FASTOCTREE)
     first, *rest = (p.quantize(palette=palette, dither=Image.Dither.NONE) for p in pictures)
     first.save(output, save_all=True, append_images=rest, duration=1000 / FPS, loop=0)
 
