@@ -3,7 +3,7 @@ BIN := .venv/bin
 SCRIPTS := ppo_atari.py ppo_atari_hivemind.py bdq_bipedal.py trpo_mpi.py dqn_factory.py
 CURVES := ppo_atari ppo_atari_quick bdq_bipedal trpo_mpi dqn_factory dqn_switches
 
-.PHONY: setup train test lint bench figures footer
+.PHONY: setup train test test-slow test-all lint bench figures footer recipes
 
 setup: .venv/.basic
 
@@ -11,7 +11,13 @@ train: .venv/.basic
 	$(BIN)/python ppo_atari.py $(ARGS)
 
 test: .venv/.extras
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
+
+# Swarm faults, OpenSim, installs, compiling and long learning.
+test-slow: .venv/.extras
+	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
+
+test-all: test test-slow
 
 lint: .venv/.extras
 	$(BIN)/ruff check .
@@ -24,8 +30,8 @@ bench: .venv/.extras .venv-tianshou/.ready
 # Copies the bookkeeping of ppo_atari.py, from its heading down to main(), to the other scripts.
 footer:
 	@for script in $(filter-out ppo_atari.py,$(SCRIPTS)); do \
-		{ sed '/^# ---- Run directory/,$$d' $$script; \
-		  sed -n '/^# ---- Run directory/,/^def main/p' ppo_atari.py | sed '$$d'; \
+		{ sed '/^# ---- Run directory and/,$$d' $$script; \
+		  sed -n '/^# ---- Run directory and/,/^def main/p' ppo_atari.py | sed '$$d'; \
 		  sed -n '/^def main/,$$p' $$script; } > $$script.tmp && mv $$script.tmp $$script || exit 1; \
 	done
 
@@ -42,7 +48,7 @@ figures: .venv/.extras
 
 .venv/.basic: requirements.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -r requirements.txt
+	$(BIN)/python -m pip install -r requirements.txt -e .
 	touch $@
 
 .venv/.extras: .venv/.basic pyproject.toml

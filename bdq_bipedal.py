@@ -12,211 +12,162 @@ The defaults depart from the paper to learn sooner on a CPU: fewer and larger up
 returns, uniform replay and ε-greedy exploration. `--preset paper` has the paper's parts.
 """
 
-import argparse
 import copy
 import ctypes
-import errno
-import importlib
+import inspect
 import io
 import json
 import math
-import mmap
 import os
 import platform
-import random
 import re
-import reprlib
 import shlex
 import signal
-import subprocess
 import sys
 import threading
 import time
-from collections import deque
+from collections import ChainMap, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import (
-    AbstractContextManager,
-    ExitStack,
-    closing,
-    contextmanager,
-    nullcontext,
-    suppress,
-)
-from dataclasses import KW_ONLY, asdict, dataclass, field, fields, replace
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import asdict, field, replace
 from datetime import datetime
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from hashlib import sha256
-from importlib.metadata import PackageNotFoundError, version
+from importlib import import_module
+from importlib.metadata import version
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 from types import SimpleNamespace
-from typing import IO, Annotated, Any, Literal, NamedTuple, Self, get_args, get_type_hints
+from typing import IO, Annotated, Any, Literal, NamedTuple, Self, TypedDict, get_type_hints
 
 # Read when torch loads. Idle threads that spin for longer starve a second run on the same cores.
 os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
-import filelock
 import gymnasium as gym
-import imageio.v2 as imageio
 import joblib
 import numpy as np
-import pydantic
 import torch
 import tyro
-from annotated_types import Ge, Gt, Le, Lt, MinLen
+from filelock import FileLock, Timeout
 from gymnasium import spaces
 from numpy.typing import NDArray
+from pydantic import Field, Json, JsonValue, ValidationError, model_validator
+from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
+from torch.nn.utils import clip_grad_norm_
+from torch.optim import Adam, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils._pytree import tree_map_only
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 from common.layers import layer_init
 from environments import adapters
+from environments.adapters import Envs, Episode, Outcome, derive_seeds
 
 Array = NDArray[Any]
-Envs = gym.vector.VectorEnv[Array, Array, Array]
-Episode = tuple[int, float, int]  # the step on which it ended, its return, its length
-
-# The ranges of settings, with the words that a refusal uses.
-Count = Annotated[int, Ge(1), Lt(2**63), "a whole number, at least 1"]
-Whole = Annotated[int, Ge(0), Lt(2**63), "a whole number from 0 to 2**63 - 1"]
-Size = Annotated[int, Ge(1), Le(100_000), "a whole number, at least 1 and at most 100,000"]
-Positive = Annotated[float, Gt(0), "above 0"]
-NonNegative = Annotated[float, Ge(0), "at least 0"]
-Fraction = Annotated[float, Ge(0), Le(1), "from 0 to 1"]
-Widths = Annotated[tuple[Size, ...], MinLen(1), "one or more such widths"]
+Count = Annotated[int, Field(ge=1, lt=2**63)]
+Whole = Annotated[int, Field(ge=0, lt=2**63)]
+Copies = Annotated[int, Field(ge=1, le=4096)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Keywords = dict[str, JsonValue] | Json[dict[str, JsonValue]]
+Width = Annotated[int, Field(ge=1, le=100_000)]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True, config={"extra": "forbid", "allow_inf_nan": False})
 class Args:
-    env_id: str = "BipedalWalker-v3"
-    """any Gymnasium id with bounded Box actions or MultiDiscrete ones"""
-    bins: Annotated[int, Ge(2), Le(100_000), "at least 2 and at most 100,000"] = 25
-    """evenly spaced values that each dimension of a Box action can take"""
-    total_timesteps: Count = 2_000_000
-    """environment steps over all environments"""
-    num_envs: Size = 20
-    """environments stepped side by side"""
-    async_envs: bool = False
-    """step each environment in a process of its own; pays only for costly ones"""
-    trunk_sizes: Widths = (512, 256)
-    """widths of the shared layers"""
-    value_size: Size = 128
-    """width of the value head's hidden layer"""
-    advantage_size: Size = 128
-    """width of each advantage head's hidden layer"""
-    buffer_size: Count = 100_000
-    """transitions kept for replay"""
-    batch_size: Count = 512
-    """transitions in an update"""
-    learning_starts: Whole = 10_240
-    """environment steps before the first update"""
-    train_frequency: Count = 16
-    """environment steps per update"""
-    target_network_frequency: Count = 1_600
-    """environment steps between copies to the target network"""
-    learning_rate: Positive = 1e-4
-    """Adam's step size"""
-    gamma: Fraction = 0.99
-    """discount factor"""
-    n_step: Size = 3
-    """rewards summed before the target bootstraps; 1 is the paper's target"""
-    max_grad_norm: Positive | None = None
-    """limit on the norm of the whole gradient"""
-    rescale_trunk_grad: bool = False
-    """scale the gradient that enters the trunk by 1 / (branches + 1)"""
-    exploration: Literal["epsilon", "gaussian"] = "epsilon"
-    """random actions with chance epsilon, or noise round the greedy action"""
-    start_e: Fraction = 0.73
-    """epsilon at the first step"""
-    e_decay: Fraction = 5e-6
-    """epsilon is multiplied by 1 minus this at each environment step"""
-    end_e: Fraction = 0.0
-    """the lowest epsilon"""
-    sigma: NonNegative = 0.2
-    """standard deviation of Gaussian exploration, with each dimension scaled to [-1, 1]"""
-    prioritized_replay: bool = False
-    """replay transitions with large errors more often"""
-    priority_alpha: NonNegative = 0.6
-    """exponent of the priorities; 0 is uniform"""
-    priority_beta: Fraction = 0.4
-    """exponent of the importance weights at the first step"""
-    priority_beta_steps: Count = 2_000_000
-    """environment steps over which that exponent rises to 1"""
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """arithmetic of the hidden layers; auto is bfloat16 on a CPU that has it, otherwise float32"""
-    eval_frequency: Count = 80_000
-    """environment steps between the evaluations that choose best.pt"""
-    eval_e: Fraction = 0.0
-    """epsilon in evaluation"""
-    eval_policy: Literal["best", "last"] = "best"
-    """the policy that the closing evaluation and --evaluate play"""
-    stop_return: float | None = None
-    """end training once an evaluation reaches this mean return"""
-    stop_when_solved: bool = False
-    """take --stop-return from the environment's registered reward threshold"""
-    render: bool = False
-    """show the closing evaluation, or --evaluate, in a window"""
-    log_frequency: Count = 1_000
-    """environment steps between points on the loss curves"""
+    # Everyday:
+    env_id: str = "BipedalWalker-v3"  # any Gymnasium id with bounded Box or MultiDiscrete actions
+    total_timesteps: Count = 2_000_000  # over all environments
+    preset: str | None = None  # a group of settings: quick, paper or tianshou
+    seed: Whole = 1  # of the weights, the sampling and the environments
+    run_dir: Path | None = None  # this run's directory, in place of a new one under --log-dir
+    resume: Path | None = None  # go on with the run in this directory
+    evaluate: Path | None = None  # train nothing: play the policy of this run
+    init_from: Path | None = None  # start from the weights of this run
+    capture_video: bool = False  # save an evaluation episode under videos/ in the run directory
+    render: bool = False  # show the closing evaluation, or --evaluate, in a window
 
-    seed: Whole = 1
-    """seed of the weights, the sampling and the environments"""
-    device: str = "auto"
-    """auto, cpu, cuda or cuda:N"""
-    num_threads: Annotated[int, Ge(1), Le(1024), "at least 1 and at most 1,024"] | None = None
-    """CPU threads to compute with; None is one for each core that this process may use"""
-    exp_name: str = Path(__file__).stem
-    """name of the experiment, used in the run directory's name"""
-    log_dir: str = "runs"
-    """where run directories go"""
-    run_dir: str | None = None
-    """this run's directory, in place of a new name under --log-dir"""
-    resume: str | None = None
-    """go on with the run in this directory"""
-    eval_episodes: Annotated[int, Ge(0), Le(10**6), "a whole number from 0 to a million"] = 10
-    """episodes played after training, or by --evaluate; 0 skips them"""
-    eval_max_steps: Count = 27_000
-    """an evaluation episode is cut off after this many steps"""
-    capture_video: bool = False
-    """save an evaluation episode under videos/ in the run directory"""
-    max_minutes: Positive | None = None
-    """stop cleanly after training for this long"""
-    checkpoint_minutes: NonNegative = 10.0
-    """time between checkpoints"""
+    # BDQ:
+    num_envs: Copies = 20  # environments stepped side by side
+    buffer_size: Count = 100_000  # transitions kept for replay
+    batch_size: Count = 512  # transitions in an update
+    learning_starts: Whole = 10_240  # environment steps before the first update
+    train_frequency: Count = 16  # environment steps per update
+    target_network_frequency: Count = 1_600  # environment steps between copies to the target
+    learning_rate: Positive = 1e-4  # Adam's step size
+    anneal_lr: bool = False  # lower it linearly, to zero at the last step
+    max_grad_norm: Positive | None = None  # limit on the norm of the whole gradient
+    gamma: Fraction = 0.99  # discount factor
+    n_step: Width = 3  # rewards summed before the target bootstraps; 1 is the paper's target
+    joint_loss: bool = False  # fit the mean of the branches' Q-values, and not each of them
+    min_reward: float | None = None  # the learner sees no reward below this
+    log_frequency: Count = 1_000  # environment steps between points on the loss curves
 
-    _: KW_ONLY
-    auto_resume: bool = False
-    """with --run-dir: start the run, go on with it, or print its result, whichever is due"""
-    track: bool = False
-    """log to Weights & Biases too"""
-    wandb_project_name: str = "plainrl"
-    """the W&B project"""
-    wandb_entity: str | None = None
-    """the W&B team"""
-    env_kwargs: dict[str, pydantic.JsonValue] = field(default_factory=dict, hash=False)
-    """keywords for gym.make, as a JSON object"""
-    env_wrappers: tuple[str, ...] = ()
-    """wrappers for each environment, as module:Name, innermost first"""
-    legacy_env: bool = False
-    """prepare the environment as runs of format 1 did; it is set for those"""
+    # Network:
+    bins: Annotated[int, Field(ge=2, le=100_000)] = 25  # values in each dimension of a Box action
+    trunk_sizes: Annotated[tuple[Width, ...], Field(min_length=1)] = (512, 256)  # shared layers
+    value_size: Width = 128  # width of the value head's hidden layer
+    advantage_size: Width = 128  # width of each advantage head's hidden layer
+    rescale_trunk_grad: bool = False  # scale the gradient into the trunk by 1 / (branches + 1)
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"  # of the hidden layers
 
-    min_reward: float | None = None
-    """the learner sees no reward below this; logged returns stay the environment's own"""
-    anneal_lr: bool = False
-    """lower the learning rate linearly, to zero at the last step"""
-    joint_loss: bool = False
-    """fit the mean of the branches' Q-values to the target, and not each of them"""
+    # Exploration and replay:
+    exploration: Literal["epsilon", "gaussian"] = "epsilon"  # random actions, or noise
+    start_e: Fraction = 0.73  # the chance epsilon of a random action, at the first step
+    e_decay: Fraction = 5e-6  # epsilon is multiplied by 1 minus this at each environment step
+    end_e: Fraction = 0.0  # the lowest epsilon
+    sigma: NonNegative = 0.2  # of Gaussian exploration, with each dimension scaled to [-1, 1]
+    prioritized_replay: bool = False  # replay transitions with large errors more often
+    priority_alpha: NonNegative = 0.6  # exponent of the priorities; 0 is uniform
+    priority_beta: Fraction = 0.4  # exponent of the importance weights at the first step
+    priority_beta_steps: Count = 2_000_000  # environment steps over which that rises to 1
+
+    # Best policy:
+    eval_frequency: Count = 80_000  # environment steps between the evaluations that choose best.pt
+    eval_e: Fraction = 0.0  # epsilon in evaluation
+    eval_policy: Literal["best", "last"] = "best"  # for the closing evaluation and --evaluate
+    stop_return: float | None = None  # end training once an evaluation reaches this mean return
+    stop_when_solved: bool = False  # take that from the environment's registered threshold
+
+    # Environment:
+    async_envs: bool = False  # step each in a process of its own; pays only for costly ones
+    env_kwargs: Keywords = field(default_factory=dict, hash=False)  # for gym.make, as JSON
+    env_wrappers: tuple[str, ...] = ()  # as module:Name, innermost first
+    env_format: Literal[2, 3] = 3  # prepare it as runs of this format did; set for stored runs
+    legacy_env: bool = False  # the same for format 1
+
+    # Run:
+    config: Path | None = None  # a JSON file of settings, such as a run's config.json
+    device: str = "auto"  # auto, cpu, cuda or cuda:N
+    num_threads: Copies | None = None  # CPU threads; by default as many as help
+    exp_name: str = Path(__file__).stem  # used in the run directory's name
+    log_dir: Path = Path("runs")  # where run directories go
+    auto_resume: bool = False  # go on with --run-dir if it holds a run
+    max_minutes: Positive | None = None  # stop cleanly after training for this long
+    checkpoint_minutes: NonNegative = 10.0  # time between checkpoints
+    keep_checkpoints: bool = False  # keep each one's weights under checkpoints/
+    eval_episodes: Annotated[int, Field(ge=0, le=10**6)] = 10  # after training, or by --evaluate
+    eval_max_steps: Count | None = None  # cut one off here; by default at its time limit, or 27,000
+    track: bool = False  # log to Weights & Biases too
+    wandb_project_name: str = "plainrl"  # the W&B project
+    wandb_entity: str | None = None  # the W&B team
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def checked(cls, settings: Any, check: Any) -> Any:
+        with user_error("bad setting", ValidationError):
+            return check(settings)
 
     def __post_init__(self) -> None:
-        check_settings(self)
-        rule = f"at most --buffer-size ({self.buffer_size})"
-        require(self, "batch_size num_envs", rule, lambda x: x <= self.buffer_size)
+        if max(self.batch_size, self.num_envs) > self.buffer_size:
+            raise UserError("--batch-size and --num-envs must be at most --buffer-size")
         if self.render and self.capture_video:
             raise UserError("give only one of --render and --capture-video")
+        if (self.stop_return is not None or self.stop_when_solved) and not self.eval_episodes:
+            raise UserError("--stop-return and --stop-when-solved need --eval-episodes above 0")
 
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -254,37 +205,46 @@ PRESETS: dict[str, dict[str, Any]] = {
 # ---- Environments ----
 
 
-def make_env(args: Args, show: bool = False) -> gym.Env[Array, Array]:
+def make_env(args: Args, evaluation: bool) -> gym.Env[Array, Array]:
     """One environment with flat observations, whose action is a bin for each dimension."""
-    env = make_unbinned_env(args, show)
-    space = env.action_space
-    bins, values = bin_values(space, args)
-    branches = np.arange(len(bins))
-    return gym.wrappers.TransformAction(
-        env, lambda a: values[a, branches].reshape(space.shape), spaces.MultiDiscrete(bins)
+    shown = "human" if args.render else "rgb_array" if args.capture_video else None
+    env = adapters.make(
+        args.env_id,
+        args.env_kwargs,
+        args.env_wrappers,
+        render_mode=shown if evaluation else None,
+        legacy=args.legacy_env,
+        env_format=args.env_format,
     )
+    return adapters.Bins(adapters.Compressed(adapters.Flat(env)), *bin_values(env, args))
 
 
-def bin_values(space: spaces.Space[Any], args: Args) -> tuple[Array, Array]:
+def bin_values(env: gym.Env[Any, Any], args: Args) -> tuple[Array, Array]:
     """Each branch's number of bins, and the action that a bin stands for, (bins, branches)."""
+    space = env.action_space
     if isinstance(space, spaces.MultiDiscrete):
         return space.nvec.ravel(), space.start.ravel() + np.arange(space.nvec.max())[:, None]
-    if isinstance(space, spaces.Box) and space.is_bounded():
-        values = np.linspace(space.low.ravel(), space.high.ravel(), args.bins, dtype=space.dtype)
-        return np.full(space.low.size, args.bins), values
-    raise UserError(f"--env-id {args.env_id} needs bounded Box or MultiDiscrete actions")
+    if not adapters.is_bounded(space):
+        raise adapters.unsuitable(env, "MultiDiscrete actions, or a Box with real bounds")
+    values = np.linspace(space.low.ravel(), space.high.ravel(), args.bins, dtype=space.dtype)
+    return np.full(space.low.size, args.bins), values
+
+
+def make_envs(args: Args, num_envs: int, evaluation: bool = False) -> Envs:
+    in_workers = args.async_envs and not evaluation
+    seed_worker = partial(seed_everything, purpose="a worker") if in_workers else None
+    with user_error(f"--env-id {args.env_id}", gym.error.Error, ModuleNotFoundError):
+        return adapters.make_envs(partial(make_env, args, evaluation), num_envs, seed_worker)
 
 
 # ---- Network ----
 
 
 class Agent(nn.Module):
-    def __init__(self, env: gym.Env[Array, Array], args: Args, device: torch.device) -> None:
+    def __init__(self, envs: Envs, args: Args, device: torch.device) -> None:
         super().__init__()
-        assert isinstance(env.action_space, spaces.MultiDiscrete)
-        self.obs_size, self.bins = spaces.flatdim(env.observation_space), env.action_space.nvec
-        branches, max_bins = len(self.bins), int(self.bins.max())
-        sizes, hidden = (self.obs_size, *args.trunk_sizes), args.advantage_size
+        self.bins, branches, max_bins = envs.choices, len(envs.choices), envs.num_actions
+        sizes, hidden = (*envs.obs_shape, *args.trunk_sizes), args.advantage_size
 
         self.trunk = nn.Sequential()
         for inputs, outputs in pairwise(sizes):
@@ -300,12 +260,12 @@ class Agent(nn.Module):
         self.used = nn.Buffer(torch.arange(max_bins) < torch.tensor(self.bins)[:, None])
 
         self.trunk_grad_scale = 1 / (branches + 1) if args.rescale_trunk_grad else None
-        self.mixed = use_bfloat16(args.precision, device)  # mixed precision
+        self.device, self.bfloat16 = device, precision(args, device) == "bfloat16"
         self.to(device)
 
     def forward(self, obs: Tensor) -> Tensor:
         """From (batch, obs_size): Q-values (batch, branches, bins)."""
-        with torch.autocast(obs.device.type, torch.bfloat16, self.mixed, cache_enabled=False):
+        with torch.autocast(obs.device.type, torch.bfloat16, self.bfloat16):
             shared = self.trunk(obs)
             if self.trunk_grad_scale and shared.requires_grad:
                 shared.register_hook(lambda grad: grad * self.trunk_grad_scale)
@@ -317,10 +277,10 @@ class Agent(nn.Module):
         return dueling_q(self.value(for_value.float()), advantages.transpose(0, 1), self.used)
 
     @torch.no_grad()
-    def act(self, obs: Array) -> Array:
+    def act(self, obs: Array | Tensor) -> Tensor:
         """The greedy bins, (batch, branches)."""
-        q: Tensor = self(torch.as_tensor(obs, dtype=torch.float32, device=self.used.device))
-        return q.argmax(-1).cpu().numpy()
+        q: Tensor = self(torch.as_tensor(obs, dtype=torch.float32, device=self.device))
+        return q.argmax(-1)
 
 
 # ---- Buffer ----
@@ -366,9 +326,12 @@ class SumTree:
 class Replay:
     """A ring of transitions. Each is one row, so that a batch is a single gather."""
 
-    def __init__(self, obs_size: int, branches: int, args: Args) -> None:
-        self.widths = [obs_size, branches, 1, obs_size, 1]
-        self.args, self.added, self.max_priority = args, 0, 1.0
+    # A run cannot resume with others of these, since its transitions would be of another task.
+    depends_on = "env_id", "env_kwargs", "env_wrappers", "min_reward"
+
+    def __init__(self, envs: Envs, args: Args) -> None:
+        self.widths = [*envs.obs_shape, len(envs.choices), 1, *envs.obs_shape, 1]
+        self.added, self.max_priority = 0, 1.0
         with user_error("no room for the replay; lower --buffer-size", MemoryError, ValueError):
             self.rows = np.full((args.buffer_size, sum(self.widths)), 0, dtype=np.float32)
             self.tree = SumTree(args.buffer_size) if args.prioritized_replay else None
@@ -384,11 +347,8 @@ class Replay:
         if self.tree:  # the highest priority, so that each is replayed soon
             self.tree.set(slots, self.max_priority)
 
-    def sample(
-        self, beta: float, rng: np.random.Generator, size: int | None = None
-    ) -> tuple[Array, Array]:
+    def sample(self, size: int, beta: float, rng: np.random.Generator) -> tuple[Array, Array]:
         """The slots of a batch, and their importance weights (Schaul et al. 2016, section 3.4)."""
-        size = size or self.args.batch_size
         if not self.tree:
             return rng.integers(len(self), size=size), np.ones(size, dtype=np.float32)
         slots = self.tree.find((np.arange(size) + rng.random(size)) / size)
@@ -400,10 +360,9 @@ class Replay:
         obs, actions, rewards, next_obs, discounts = rows.split_with_sizes(self.widths, dim=1)
         return obs, actions.long(), rewards[:, 0], next_obs, discounts[:, 0]
 
-    def prioritize(self, slots: Array, errors: Tensor, alpha: float | None = None) -> None:
+    def prioritize(self, slots: Array, errors: Tensor, alpha: float) -> None:
         """A priority is the sum of the branches' absolute errors (Tavakoli et al. 2018, eq. 8)."""
         if self.tree:
-            alpha = self.args.priority_alpha if alpha is None else alpha
             priorities = (errors.abs().sum(1).cpu().numpy() + 1e-6) ** alpha
             self.tree.set(slots, priorities)
             self.max_priority = max(self.max_priority, float(priorities.max()))
@@ -421,7 +380,7 @@ class Replay:
         self.added, self.max_priority = state["added"], state["max_priority"]
         if state["rows"].shape != self.rows[: len(self)].shape:
             raise ValueError(f"--buffer-size does not match its {len(state['rows'])} transitions")
-        copy_rows(self.rows, state["rows"])
+        self.rows[: len(self)] = state["rows"].numpy()
         if self.tree:
             self.tree.set(np.arange(len(self)), state["priorities"].numpy())
 
@@ -462,7 +421,7 @@ def td_target(rewards: Tensor, discounts: Tensor, next_q: Tensor, next_target_q:
 
 
 def td_loss(
-    q: Tensor, actions: Tensor, targets: Tensor, weights: Tensor, joint: bool = False
+    q: Tensor, actions: Tensor, targets: Tensor, weights: Tensor, joint: bool
 ) -> tuple[Tensor, Tensor]:
     """The mean over branches of the squared error (eq. 7), and the errors (batch, branches)."""
     errors = q.gather(2, actions[..., None]).squeeze(2) - targets[:, None]
@@ -502,95 +461,67 @@ def collect(
     envs: Envs, obs: Array, agent: Agent, epsilon: float, rng: np.random.Generator, args: Args
 ) -> tuple[Array, Step, list[Episode]]:
     """Step every environment once. Returns the next `obs`, the step and the finished episodes."""
+    greedy = agent.act(obs).cpu().numpy()
     if args.exploration == "gaussian":
-        actions = gaussian_noise(agent.act(obs), agent.bins, args.sigma, rng)
+        actions = gaussian_noise(greedy, agent.bins, args.sigma, rng)
     else:
-        actions = epsilon_greedy(agent.act(obs), agent.bins, epsilon, rng)
+        actions = epsilon_greedy(greedy, agent.bins, epsilon, rng)
     new_obs, rewards, terminated, truncated, info = envs.step(actions)
-    next_obs, ended = new_obs.copy(), terminated | truncated
-    if ended.any():  # `new_obs` already shows the next episode
-        next_obs[ended] = np.stack(info["final_obs"][ended])
-    check_finite(observation=(obs, next_obs), reward=rewards)
     if args.min_reward is not None:  # a large penalty for falling teaches standing still
         rewards = np.maximum(rewards, args.min_reward)
-    step = Step(obs, actions, rewards, next_obs, terminated, ended)
-    return new_obs, step, finished_episodes(info, 0)
+    step = Step(obs, actions, rewards, info["next_obs"], terminated, terminated | truncated)
+    return new_obs, step, info["episodes"]
 
 
 def update(
     agent: Agent,
     target: Agent,
-    optimizer: torch.optim.Optimizer,
+    optimizer: Optimizer,
     replay: Replay,
     beta: float,
     rng: np.random.Generator,
     args: Args,
 ) -> dict[str, float]:
     """One step of the optimiser on a batch from the replay. Returns metrics to log."""
-    device = agent.used.device
-    slots, weights = replay.sample(beta, rng, args.batch_size)
-    obs, actions, rewards, next_obs, discounts = replay.batch(slots, device)
+    slots, weights = replay.sample(args.batch_size, beta, rng)
+    obs, actions, rewards, next_obs, discounts = replay.batch(slots, agent.device)
     with torch.no_grad():
         targets = td_target(rewards, discounts, agent(next_obs), target(next_obs))
-    importance = torch.as_tensor(weights, device=device)
+    importance = torch.as_tensor(weights, device=agent.device)
     loss, errors = td_loss(agent(obs), actions, targets, importance, args.joint_loss)
-    check_finite(loss=loss.item())
+    if not math.isfinite(loss.item()):  # now, before it spoils the priorities
+        raise FloatingPointError("non-finite loss")
 
     optimizer.zero_grad()
     loss.backward()
     if args.max_grad_norm:
-        nn.utils.clip_grad_norm_(weights_of(optimizer), args.max_grad_norm)
+        clip_grad_norm_(agent.parameters(), args.max_grad_norm)
     optimizer.step()
     replay.prioritize(slots, errors, args.priority_alpha)
     q_mean = targets.mean() + errors.mean()
     return {"losses/td_loss": loss.item(), "losses/q_values": q_mean.item()}
 
 
-def set_learning_rate(optimizer: torch.optim.Optimizer, args: Args, step: int) -> float:
-    """Give the optimiser this step's rate, and return its first group's.
-
-    Each parameter group keeps its ratio to --learning-rate. One that a scheduler of
-    `torch.optim.lr_scheduler` drives is left to it.
-    """
+def set_learning_rate(optimizer: Optimizer, args: Args, step: int) -> None:
     fraction_remaining = 1 - step / args.total_timesteps if args.anneal_lr else 1
     for group in optimizer.param_groups:
-        ratio = group.setdefault("lr_ratio", group["lr"] / args.learning_rate)
-        if "initial_lr" not in group:
-            group["lr"] = ratio * args.learning_rate * fraction_remaining
-    return float(optimizer.param_groups[0]["lr"])
+        if "lr_ratio" in group:  # to --learning-rate; `Run` sets it, unless it has a scheduler
+            group["lr"] = group["lr_ratio"] * args.learning_rate * fraction_remaining
 
 
 def evaluate(
-    agent: Agent, args: Args, purpose: str, directory: Path | None = None
-) -> list[tuple[float, int]]:
-    """The return and length of whole episodes, on seeds that serve this `purpose` alone.
-
-    Only an evaluation that is given the run's `directory` obeys --render and --capture-video.
-    """
-    agent = copy.copy(agent)  # it shares the weights
-    agent.mixed = False  # rounding would change close choices, from one processor to the next
-    seed_globals(args.seed, purpose)
-    episodes: list[tuple[float, int]] = []
-    for seed in derive_seeds(args.seed, purpose, args.eval_episodes):
-        rng = np.random.default_rng([seed, 1])
-        video_dir = directory if args.capture_video and not episodes else None
-        with (
-            closing(make_env(args, show=directory is not None)) as env,
-            recording(video_dir, env.metadata.get("render_fps", 30)) as video,
-        ):
-            obs, _ = env.reset(seed=seed)
-            total, length, ended = 0.0, 0, False
-            while not ended and length < args.eval_max_steps:
-                if video:
-                    video.append_data(env.render())
-                action = epsilon_greedy(agent.act(obs[None]), agent.bins, args.eval_e, rng)[0]
-                obs, reward, terminated, truncated, _ = env.step(action)
-                check_finite(observation=obs, reward=reward)
-                total += float(reward)
-                length += 1
-                ended = terminated or truncated
-        episodes.append((total, length))
-    return episodes
+    agent: Agent, envs: Envs, args: Args, directory: Path | None = None, purpose: str = "evaluation"
+) -> list[Outcome]:
+    """Whole episodes, on seeds for this purpose alone. Training is not disturbed."""
+    agent, rng = copy.copy(agent), np.random.default_rng(derive_seeds(args.seed, purpose, 2))
+    agent.bfloat16 = False  # rounding would change close choices, from one processor to the next
+    shown = args if directory else replace(args, render=False, capture_video=False)
+    with examination(envs, shown, directory, purpose) as exam:
+        for obs in exam.episodes():
+            while exam.playing:
+                greedy = agent.act(obs).cpu().numpy()
+                obs = exam.step(epsilon_greedy(greedy, agent.bins, args.eval_e, rng))
+    return exam.outcomes
 
 
 # ---- Training ----
@@ -598,162 +529,66 @@ def evaluate(
 
 def train(args: Args) -> dict[str, Any]:
     """Train, evaluate, and return what is written to result.json."""
-    args = with_saved_settings(args)
-    device = set_up_torch(args)
-    with closing(make_env(args)) as env:
-        agent, goal = Agent(env, args, device), stop_return(env, args)
-    target = copy.deepcopy(agent)
-    optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, fused=True)
-    replay = Replay(agent.obs_size, len(agent.bins), args)
-    recent: deque[Step] = deque()  # steps that wait for the rest of their n rewards
-    metrics: dict[str, float] = {}
+    args, device = set_up(args)
+    if args.render:  # refuse now what cannot be shown
+        make_envs(args, 1, evaluation=True).close()
+    with closing(make_envs(args, args.num_envs)) as envs:
+        agent, replay, goal = Agent(envs, args, device), Replay(envs, args), stop_return(envs, args)
+        if args.init_from and not args.resume:
+            load_agent(args.init_from, agent, envs, args)
+        target = copy.deepcopy(agent)
+        optimizer = Adam(agent.parameters(), args.learning_rate, fused=True)
+        recent: deque[Step] = deque()  # steps that wait for the rest of their n rewards
+        metrics: dict[str, float] = {}
 
-    with (
-        closing(make_envs(args)) as envs,
-        Run(args, agent=agent, target=target, optimizer=optimizer, replay=replay) as run,
-    ):
-        rng_seed, *seeds = derive_seeds(args.seed, f"training from {run.step}", 1 + args.num_envs)
-        rng = np.random.default_rng(rng_seed)
-        obs, _ = envs.reset(seed=seeds)  # type: ignore[arg-type]
-        while run.continues():
-            before, after = run.step, run.step + args.num_envs
-            epsilon = epsilon_at(before, args)
-            learning_rate = set_learning_rate(optimizer, args, before)
+        parts = dict(envs=envs, agent=agent, target=target, optimizer=optimizer, replay=replay)
+        with Run(args, **parts) as run:
+            first, *seeds = derive_seeds(args.seed, f"training from {run.step}", 1 + args.num_envs)
+            rng, obs = np.random.default_rng(first), envs.reset(seed=seeds)[0]
+            while run.continues():
+                before, after = run.step, run.step + args.num_envs
+                epsilon, beta = epsilon_at(before, args), beta_at(before, args)
+                set_learning_rate(optimizer, args, before)
 
-            obs, step, episodes = collect(envs, obs, agent, epsilon, rng, args)
-            recent.append(step)
-            while len(recent) >= args.n_step:
-                rewards, next_obs, discounts = n_step_return(recent, args.gamma)
-                first = recent.popleft()
-                replay.add(first.obs, first.actions, rewards, next_obs, discounts)
+                obs, step, episodes = collect(envs, obs, agent, epsilon, rng, args)
+                recent.append(step)
+                while len(recent) >= args.n_step:
+                    replay.add(recent[0].obs, recent[0].actions, *n_step_return(recent, args.gamma))
+                    recent.popleft()
 
-            updates = times_due(max(before, args.learning_starts), after, args.train_frequency)
-            for _ in range(updates if len(replay) else 0):
-                metrics = update(agent, target, optimizer, replay, beta_at(before, args), rng, args)
-            if times_due(before, after, args.target_network_frequency):
-                target.load_state_dict(agent.state_dict())
+                updates = times_due(max(before, args.learning_starts), after, args.train_frequency)
+                for _ in range(updates if len(replay) else 0):
+                    metrics = update(agent, target, optimizer, replay, beta, rng, args)
+                if times_due(before, after, args.target_network_frequency):
+                    target.load_state_dict(agent.state_dict())
 
-            run.advance(args.num_envs, episodes)
-            if times_due(before, after, args.log_frequency) or after >= args.total_timesteps:
-                schedules = {"charts/learning_rate": learning_rate, "charts/epsilon": epsilon}
-                run.log(metrics | schedules)
-            if times_due(before, after, args.eval_frequency) and args.eval_episodes:
-                if args.num_envs == 1:  # a simulator may allow only one instance
-                    envs.unwrapped.call("suspend")  # type: ignore[attr-defined]
-                if keep_if_best(agent, run, args) >= goal:
-                    break
-                if args.num_envs == 1:
-                    recent.clear()
-                    obs, _ = envs.reset(seed=derive_seeds(args.seed, f"after {after}", 1)[0])
-        envs.close()  # before the evaluation opens its own
-        return run.finish(lambda: closing_evaluation(agent, run, args))
+                run.advance(args.num_envs, episodes)
+                if times_due(before, after, args.log_frequency) or after >= args.total_timesteps:
+                    run.log(metrics | {"charts/epsilon": epsilon})
+                if times_due(before, after, args.eval_frequency) and args.eval_episodes:
+                    if args.num_envs == 1:  # a simulator may allow only one instance
+                        envs.suspend()
+                    if keep_if_best(agent, envs, run, args) >= goal:
+                        break
+                    if args.num_envs == 1:
+                        recent.clear()
+                        obs, _ = envs.reset(seed=derive_seeds(args.seed, f"after {after}", 1))
+            return run.finish(lambda: closing_evaluation(agent, envs, run, args))
 
 
 # ---- The algorithm ends here. The rest sets up the machine and keeps the run directory. ----
 
-
-def make_unbinned_env(args: Args, show: bool = False) -> gym.Env[Array, Array]:
-    mode = "human" if args.render else "rgb_array" if args.capture_video else None
-    with user_error(f"--env-id {args.env_id}", gym.error.Error, ModuleNotFoundError):
-        env = adapters.make(
-            args.env_id,
-            args.env_kwargs,
-            args.env_wrappers,
-            render_mode=mode if show else None,
-            legacy=args.legacy_env,
-        )
-        return adapters.flatten(env)
+SMALL_NETWORK, USEFUL_THREADS = True, 1024  # what --device auto and --num-threads go by
+WITH_WEIGHTS = "bins", "trunk_sizes", "value_size", "advantage_size"  # --init-from takes these
 
 
-def make_envs(args: Args) -> Envs:
-    """The training environments, in this process or each in a worker of its own."""
-    learner = os.getpid()
-
-    def seed_worker(purpose: str) -> None:  # or all workers would draw the same numbers
-        if os.getpid() != learner:
-            seed_globals(args.seed, purpose)
-            torch.manual_seed(derive_seeds(args.seed, purpose, 1)[0])
-
-    def make(index: int) -> gym.Env[Array, Array]:
-        for stop in STOPS if os.getpid() != learner else ():
-            signal.signal(stop, signal.SIG_IGN)  # a worker must live on while the learner saves
-        seed_worker(f"worker {index}")
-        return adapters.Suspendable(
-            partial(make_env, args), on_seed=lambda seed: seed_worker(f"worker with seed {seed}")
-        )
-
-    makers = [partial(make, index) for index in range(args.num_envs)]
-    envs = adapters.make_vector(makers, workers=args.async_envs)
-    return gym.wrappers.vector.RecordEpisodeStatistics(envs)
-
-
-def derive_seeds(seed: int, purpose: str, count: int) -> list[int]:
-    """Seeds for one purpose. With `seed + i`, runs 1 and 2 would share all but one of theirs."""
-    sequence = np.random.SeedSequence(seed, spawn_key=tuple(purpose.encode()))
-    return [int(word) >> 1 for word in sequence.generate_state(count)]  # fits a signed 32-bit int
-
-
-def finished_episodes(info: dict[str, Any], step: int) -> list[Episode]:
-    """The episodes that a vector step ended. Each gets a step of its own, counted from `step`,
-    because TensorBoard shows only one point a step."""
-    ended = np.flatnonzero(info.get("_episode", ())).tolist()
-    return [(step + i + 1, float(info["episode"]["r"][i]), info["episode"]["l"][i]) for i in ended]
-
-
-def use_bfloat16(precision: str, device: torch.device) -> bool:
-    """A CPU without bfloat16 instructions emulates them slowly, and a GPU has time to spare."""
-    native = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16", False)
-    return precision == "bfloat16" or (precision == "auto" and native)
-
-
-def set_up_torch(args: Args) -> torch.device:
-    """Seed and tune this process, and return the device."""
-    has_cuda = args.device != "cpu" and torch.cuda.is_available()
-    gpus = [f"cuda:{i}" for i in range(torch.cuda.device_count() if has_cuda else 0)]
-    name = {"auto": gpus[0] if gpus else "cpu", "cuda": "cuda:0"}.get(args.device, args.device)
-    if name not in ("cpu", *gpus):
-        raise UserError(f"--device {args.device} is not available; use {gpus or 'cpu'}")
-    if name != "cpu":
-        torch.cuda.set_device(name)
-    torch.set_num_threads(args.num_threads or min(torch.get_num_threads(), joblib.cpu_count()))
-    if platform.libc_ver()[0] == "glibc":
-        # Keep freed activations for the next minibatch, or the kernel must map and zero them anew.
-        for option in (-1, -3):  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD
-            ctypes.CDLL(None).mallopt(option, 1 << 30)
-    if args.capture_video and args.eval_episodes:  # fail now, not at the end
-        advice = "--capture-video cannot draw; with no screen, set MUJOCO_GL to egl or osmesa"
-        with closing(make_env(args, show=True)) as env, user_error(advice, Exception):
-            env.reset()
-            env.render()
-    if args.render:
-        make_env(args, show=True).close()  # refused here if it cannot be shown
-    torch.manual_seed(args.seed)
-    seed_globals(args.seed, "set-up")
-    return torch.device(name)
-
-
-def weights_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    return [weights for group in optimizer.param_groups for weights in group["params"]]
-
-
-def check_finite(**values: Any) -> None:
-    for name, value in values.items():
-        if not np.isfinite(value).all():
-            raise FloatingPointError(f"non-finite {name}")
-
-
-def copy_rows(destination: Array, source: Tensor) -> None:
-    """Copy a saved replay in pieces, and give back the memory that each took in the mapped file."""
-    rows = max(1, 2**24 // destination[0].nbytes)
-    for first in range(0, len(source), rows):
-        piece = source[first : first + rows]
-        destination[first : first + len(piece)] = piece.numpy()
-        if sys.platform == "linux":
-            page = ctypes.c_void_p(piece.data_ptr() - piece.data_ptr() % mmap.PAGESIZE)
-            ctypes.CDLL(None).madvise(page, ctypes.c_size_t(piece.nbytes), 21)  # MADV_PAGEOUT
-
-
-# ---- The best policy, and saved ones ----
+def stop_return(envs: Envs, args: Args) -> float:
+    """The evaluation return that ends training."""
+    if args.stop_return is not None or not args.stop_when_solved:
+        return math.inf if args.stop_return is None else args.stop_return
+    if envs.facts.reward_threshold is None:
+        raise UserError(f"--stop-when-solved: {args.env_id} has no threshold; use --stop-return")
+    return envs.facts.reward_threshold
 
 
 def task_of(args: Args) -> dict[str, Any]:
@@ -762,130 +597,61 @@ def task_of(args: Args) -> dict[str, Any]:
     return {name: getattr(args, name) for name in names}
 
 
-def selection_returns(agent: Agent, step: int, args: Args) -> list[float]:
-    return [total for total, _ in evaluate(agent, args, f"selection at {step}")]
+def compete(
+    directory: Path, agent: Agent, envs: Envs, step: int, args: Args
+) -> tuple[list[float], bool]:
+    """The agent's returns, and whether they are at least those of the policy in best.pt."""
+
+    def play(policy: Agent) -> list[float]:
+        return [x.score for x in evaluate(policy, envs, args, purpose=f"selection at {step}")]
+
+    returns, path, best = play(agent), directory / "best.pt", copy.deepcopy(agent)
+    if not path.exists():
+        return returns, True
+    saved = load_checkpoint(path, agent=best)
+    to_beat = saved["recent_returns"] if saved.get("task") == task_of(args) else play(best)
+    return returns, fmean(returns) >= fmean(to_beat)
 
 
-def load_best(directory: Path, agent: Agent, step: int, args: Args) -> tuple[Agent, float]:
-    """The policy in best.pt and its mean return. One chosen on another task must play again."""
-    if not (directory / "best.pt").exists():
-        return agent, -math.inf
-    best = copy.deepcopy(agent)
-    saved = load_checkpoint(directory / "best.pt", agent=best)
-    same_task = saved.get("task") == task_of(args)
-    return best, fmean(
-        saved["recent_returns"] if same_task else selection_returns(best, step, args)
-    )
-
-
-def keep_if_best(agent: Agent, run: "Run", args: Args) -> float:
+def keep_if_best(agent: Agent, envs: Envs, run: "Run", args: Args) -> float:
     """Evaluate the agent, write best.pt if none did better, and return its mean return."""
-    returns = selection_returns(agent, run.step, args)
+    returns, wins = compete(run.dir, agent, envs, run.step, args)
     run.log({"eval/periodic_return": fmean(returns)})
-    if fmean(returns) >= load_best(run.dir, agent, run.step, args)[1]:
+    if wins:
         task = SimpleNamespace(state_dict=lambda: task_of(args))
-        save_checkpoint(run.dir / "best.pt", run.step, returns, agent=agent, task=task)
+        save_checkpoint(run.dir / "best.pt", run.step, returns, agent=agent, envs=envs, task=task)
     return fmean(returns)
 
 
-def stop_return(env: gym.Env[Array, Array], args: Args) -> float:
-    """The evaluation return that ends training."""
-    goal = args.stop_return
-    if goal is None and args.stop_when_solved:
-        goal = env.spec.reward_threshold if env.spec else None
-        if goal is None:
-            raise UserError(
-                f"--stop-when-solved: {args.env_id} has no threshold; use --stop-return"
-            )
-    if goal is not None and not args.eval_episodes:
-        raise UserError("--stop-return and --stop-when-solved need --eval-episodes above 0")
-    return math.inf if goal is None else goal
-
-
-def closing_evaluation(agent: Agent, run: "Run", args: Args) -> list[tuple[float, int]]:
-    """Let the last policy compete too, however training ended, and evaluate the winner."""
+def closing_evaluation(agent: Agent, envs: Envs, run: "Run", args: Args) -> list[Outcome]:
+    """Let the last policy compete too. The winner plays on fresh seeds: it had luck on its own."""
     last_step = max(run.first_step, run.step - args.num_envs)
     if args.eval_episodes and not times_due(last_step, run.step, args.eval_frequency):
-        keep_if_best(agent, run, args)
-    return evaluate_best(run.dir, copy.deepcopy(agent), args)
+        keep_if_best(agent, envs, run, args)
+    agent, envs = copy.deepcopy(agent), copy.copy(envs)  # the run's own stay as they were saved
+    load_agent(run.dir, agent, envs, args)
+    return evaluate(agent, envs, args, run.dir)
 
 
-def evaluate_best(directory: Path, agent: Agent, args: Args) -> list[tuple[float, int]]:
-    """Evaluate the run's best policy, or the last, on fresh seeds: the best had luck on its own."""
+def load_agent(directory: Path, agent: Agent, envs: Envs, args: Args) -> int:
+    """Load the policy that --eval-policy names, and return the run's steps."""
+    step = int(load_checkpoint(directory / "checkpoint.pt", agent=agent, envs=envs)["global_step"])
     if args.eval_policy == "best" and (directory / "best.pt").exists():
-        load_checkpoint(directory / "best.pt", agent=agent)
-    return evaluate(agent, args, "evaluation", directory)
-
-
-def load_chosen(directory: Path, agent: Agent, args: Args) -> int:
-    """Load the policy that --eval-policy names into `agent`, and return the run's steps."""
-    step: int = load_checkpoint(directory / "checkpoint.pt", agent=agent)["global_step"]
-    if args.eval_policy == "last" or not (directory / "best.pt").exists():
-        return step
-    result = read_json(directory / "result.json", missing_ok=True)
-    if args.eval_episodes and not (result.get("steps") == step and result["eval_episodes"]):
-        # A signal ended the training before the last policy could compete.
-        best_return = load_best(directory, agent, step, args)[1]
-        if fmean(selection_returns(agent, step, args)) >= best_return:
-            return step
-    load_checkpoint(directory / "best.pt", agent=agent)
+        result = read_json(directory / "result.json", missing_ok=True)
+        # If a signal ended the training, the last policy has yet to compete.
+        is_open = args.evaluate and not (result.get("steps") == step and result["eval_episodes"])
+        if not (is_open and args.eval_episodes and compete(directory, agent, envs, step, args)[1]):
+            load_checkpoint(directory / "best.pt", agent=agent, envs=envs)
     return step
 
 
-def evaluate_saved(directory: Path, args: Args) -> dict[str, Any]:
-    """Play the policy of a saved run, and return the result."""
-    device = set_up_torch(args)
-    with closing(make_env(args)) as env:
-        agent = Agent(env, args, device)
-    step = load_chosen(directory, agent, args)
-    note_changes(directory, args)
-    return make_result(step, evaluate(agent, args, "evaluation", directory))
+# ---- Run directory and command line: the same in every script ----
 
-
-class SavedPolicy(nn.Module):
-    """A run's policy, for `plainrl export`: from flat observations to the environment's actions."""
-
-    expects = "float32 (batch, n): observations, flattened by gymnasium.spaces.flatten"
-
-    def __init__(self, directory: Path, args: Args) -> None:
-        super().__init__()
-        with closing(make_env(args)) as env:
-            self.agent = Agent(env, replace(args, precision="float32"), torch.device("cpu"))
-        load_chosen(directory, self.agent, args)
-        self.observation_space, self.action_space = adapters.own_spaces(env)
-        self.values = nn.Buffer(torch.as_tensor(bin_values(self.action_space, args)[1]))
-        self.example = torch.zeros(2, self.agent.obs_size)
-
-    def forward(self, obs: Tensor) -> Tensor:
-        actions = self.values.gather(0, self.agent(obs).argmax(-1))
-        return actions.reshape(obs.shape[0], *(self.action_space.shape or ()))
-
-
-def saved_policy(directory: Path, args: Args) -> nn.Module:
-    return SavedPolicy(directory, args).eval()
-
-
-# ---- What the bookkeeping needs to know of this script ----
-
-PACKAGES = ("torch", "numpy", "gymnasium")  # whose versions the result gives
-NEVER_RESTORED = ("resume", "evaluate", "config", "preset", "run_dir", "device", "auto_resume")
-MIGRATIONS: dict[int, Callable[[dict[str, Any], dict[str, Any]], None]] = {}
-
-
-def run_details(args: Args) -> dict[str, Any]:
-    """For run.json."""
-    return {"ranks": 1}
-
-
-def preset_settings(name: str, settings: dict[str, Any], argv: list[str] | None) -> dict[str, Any]:
-    return PRESETS[name]
-
-
-# ---- Run directory: the same in every script ----
-
-FORMAT_VERSION = 2
 SOURCE = Path(__file__).read_bytes()  # as imported: people go on editing while it runs
-STOPS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")]
+# These are never taken from a file. The private ones are taken from a run only to resume it.
+TYPED = {"resume", "auto_resume", "evaluate", "config", "run_dir", "device", "initial_peers"}
+PRIVATE = {"exp_name", "log_dir", "max_minutes", "track", "wandb_project_name", "wandb_entity"}
+PRIVATE |= {"host_maddrs", "announce_maddrs", "client_mode"}
 
 
 class UserError(Exception):
@@ -897,557 +663,439 @@ def user_error(advice: str, *kinds: type[Exception]) -> Iterator[None]:
     try:
         yield
     except kinds as error:
-        cause = " ".join(str(error).split())[:300] or type(error).__name__
-        raise UserError(f"{advice} ({cause})") from error
+        fault = error.errors()[0] if isinstance(error, ValidationError) else None
+        cause = f"--{fault['loc'][0]}: {fault['msg']}".replace("_", "-") if fault else str(error)
+        raise UserError(f"{advice}: {' '.join(cause.split())[:400]}") from error
 
 
-class Console:
-    """Standard error. If that is closed, or Ctrl-C has ended `tee`, the run must still be saved."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(sys.stderr, name)
-
-    def write(self, text: str = "") -> None:
-        try:
-            sys.stderr.write(text)
-            sys.stderr.flush()
-        except (AttributeError, OSError, ValueError):
-            sys.stderr = io.StringIO()
-
-    flush = write
+def notify(text: str, end: str = "\n") -> None:
+    try:
+        print(text, end=end, file=sys.stderr or io.StringIO(), flush=True)
+    except (OSError, ValueError):  # it is closed, or Ctrl-C has ended `tee`: go on in silence
+        sys.stderr = io.StringIO()
 
 
-CONSOLE: Any = Console()
-notify = partial(tqdm.write, file=CONSOLE)  # prints a line above the progress bar
+CONSOLE = SimpleNamespace(write=partial(notify, end=""))
+PAUSE = 0.5 if os.isatty(2) else 30  # seconds between lines of progress
+progress: Any = partial(tqdm, file=CONSOLE, mininterval=PAUSE, miniters=0, unit="step")
 
 
-class Run:
-    """The run directory, progress bar and stop conditions.
+def set_up(args: Args) -> tuple[Args, torch.device]:
+    """Settle the settings, then tune and seed this process."""
+    if not isinstance(args, Settled):  # from Python: what differs from its default counts as typed
+        defaults = vars(Args(env_id=args.env_id)) | {"env_id": Args.env_id}
+        args = settle({name: x for name, x in vars(args).items() if x != defaults[name]})
+    name = args.device.replace("auto", "cpu" if SMALL_NETWORK else "cuda")
+    why = " (no GPU: the network is small)" if args.device == "auto" and SMALL_NETWORK else ""
+    try:
+        torch.ones(1, device=name).add(1).item()  # a GPU can be there, and still lack kernels
+    except Exception as error:
+        name, why = "cpu", f" (no GPU: {str(error).splitlines()[0]}; see the README)"
+        if args.device != "auto":
+            raise UserError(f"--device {args.device} does not work; use cpu{why}") from error
+    device, cores = torch.device(name), min(torch.get_num_threads(), joblib.cpu_count())
+    torch.set_num_threads(threads := args.num_threads or min(cores, USEFUL_THREADS))
+    notify(f"device {name}, precision {precision(args, device)}, threads {threads}{why}")
+    if platform.libc_ver()[0] == "glibc":  # keep freed activations, or the kernel zeroes them anew
+        ctypes.CDLL(None).mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD
+        ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
+    if args.capture_video and args.eval_episodes:  # fail now, not at the end
+        adapters.check_drawing(make_envs(args, 1, evaluation=True))
+    seed_everything(args.seed, "set-up")
+    return args, device
 
-    `parts` are what a checkpoint holds: anything with `state_dict` and `load_state_dict`.
-    A resumed run changes no file until it has made an update.
-    """
+
+def precision(args: Args, device: torch.device) -> str:
+    """A CPU without bfloat16 instructions emulates them slowly, and a GPU has time to spare."""
+    native = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
+    best = "bfloat16" if native else "float32"
+    return str(getattr(args, "precision", "float32")).replace("auto", best)
+
+
+def seed_everything(seed: int, purpose: str) -> None:
+    adapters.seed_globals(seed, purpose)
+    torch.manual_seed(derive_seeds(seed, f"torch for {purpose}", 1)[0])
+
+
+@contextmanager
+def examination(
+    envs: Envs, args: Args, directory: Path | None, purpose: str = "evaluation"
+) -> Iterator[adapters.Exam]:
+    """Episodes on seeds for this purpose alone. The global generators then go on as they were."""
+    gpus = range(torch.cuda.device_count() * torch.cuda.is_initialized())
+    with torch.random.fork_rng(gpus), adapters.fork_globals():
+        seed_everything(args.seed, purpose)
+        with closing(make_envs(args, 1, evaluation=True)) as own:
+            yield adapters.Exam(own, envs, args, purpose, directory, progress)
+
+
+class Run(ExitStack):
+    """A run's directory, step count and logs. `parts` have `state_dict` and `load_state_dict`."""
 
     def __init__(self, args: Args, **parts: Any) -> None:
-        self.args, self.parts, self.details = args, parts, run_details(args)
-        self.step, self.signal, self.returns = 0, 0, deque[float](maxlen=100)
-        self.cut_short = self.mid_update = self.recorded = False
-        loadable_states(parts)
-        for part in parts.values():
-            for group in part.optimizer.param_groups if isinstance(part, LRScheduler) else ():
-                group.setdefault("initial_lr", group["lr"])  # the mark of a scheduler's group
-            for group in part.param_groups if isinstance(part, torch.optim.Optimizer) else ():
-                group["lr_ratio"] = group["lr"] / args.learning_rate  # before the loop changes it
-        if args.track:
-            with user_error('--track needs: pip install ".[track]" in the checkout', ImportError):
-                self.wandb = importlib.import_module("wandb")
-        game, label = re.sub(r"[^\w.-]", "-", args.env_id), self.details.get("label", args.exp_name)
-        name = f"{game}__{label}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
-        self.dir = Path(args.resume or args.run_dir or Path(args.log_dir, name))
-        with ExitStack() as stack:
-            with (
-                user_error(f"cannot write to {self.dir}; change --run-dir or --log-dir", OSError),
-                user_error(f"{self.dir} is in use by another process", filelock.Timeout),
-            ):
-                stack.enter_context(filelock.FileLock(self.dir / "run.lock", timeout=0))
-            held = {path.name for path in self.dir.iterdir()}
-            foreign_config = "config.json" in held and "run.json" not in held
-            if not args.resume and (held & {"checkpoint.pt", "result.json"} or foreign_config):
-                raise UserError(f"--run-dir {self.dir} already holds a run; go on with --resume")
-            self.history, self.result, self.changes = self.load() if args.resume else ([], {}, [])
-            self.first_step, self.saved_at = self.step, -math.inf
-            self.history.append(describe_invocation(self.step) | self.details)
-            self.cleanup = stack.pop_all()
-        seed_globals(args.seed, f"training from {self.step}")
-
-    def load(self) -> tuple[list[dict[str, Any]], dict[str, Any], list[str]]:
-        """Returns the earlier invocations, the result if the run has finished, and what changed."""
-        checkpoint = load_checkpoint(self.dir / "checkpoint.pt", **self.parts)
-        self.step = checkpoint["global_step"]
-        self.returns.extend(checkpoint["recent_returns"])
-        torch.manual_seed(derive_seeds(self.args.seed, f"sampling from {self.step}", 1)[0])
-        result = {"finished": self.step >= self.args.total_timesteps, "eval_returns": None}
-        result |= read_json(self.dir / "result.json", missing_ok=True)  # format 1 lacks those two
-        finished = result["finished"] and result.get("steps") == self.step
-        changes = note_changes(self.dir, self.args)
-        return read_history(self.dir), result if finished else {}, changes
+        super().__init__()
+        game, now = re.sub(r"[^\w.-]", "-", args.env_id), f"{datetime.now():%Y%m%d-%H%M%S-%f}"
+        new = args.log_dir / f"{game}__{args.exp_name}__{args.seed}__{now}"
+        self.args, self.parts, self.dir = args, parts, args.resume or args.run_dir or new
+        self.step = self.first_step = self.signal = 0
+        self.mid_update = self.cut_short = self.recorded = False
+        self.returns, self.saved_at = deque[float](maxlen=100), -math.inf
+        self.result: dict[str, Any] = {}  # of a resumed run that has nothing left to do
+        self.history = [describe(args, parts["envs"], parts["agent"].device)]
+        states_of(parts)  # find out now, and not in hours, if one cannot be saved
+        scheduled = [part.optimizer for part in parts.values() if isinstance(part, LRScheduler)]
+        for optimizer in (part for part in parts.values() if isinstance(part, Optimizer)):
+            optimizer.register_step_pre_hook(lambda *_: setattr(self, "mid_update", True))
+            for group in optimizer.param_groups if optimizer not in scheduled else ():
+                group["lr_ratio"] = group["lr"] / args.learning_rate
+        with user_error('--track needs: pip install ".[track]"', ImportError):
+            self.wandb: Any = args.track and import_module("wandb")
 
     def __enter__(self) -> Self:
-        with self.cleanup as stack:  # undone at once if any of this fails
-            self.handlers = catch_stops(self.on_signal)
-            notify(f"run directory: {self.dir}")
-            pause = 0.5 if sys.stderr.isatty() else 60
-            bar = partial(tqdm, file=CONSOLE, dynamic_ncols=True, mininterval=pause, miniters=1)
-            self.bar = bar(initial=self.step, total=self.args.total_timesteps, unit="step")
-            stack.callback(self.release)
-            for part in self.parts.values():
-                if isinstance(part, torch.optim.Optimizer):
-                    stack.callback(part.register_step_pre_hook(self.on_update).remove)
-            if not self.args.resume:
-                self.record()
-                self.save()
-            self.cleanup = stack.pop_all()
+        with user_error(f"cannot write to {self.dir}; change --run-dir or --log-dir", OSError):
+            self.dir.mkdir(parents=True, exist_ok=True)
+            (self.dir / "run.lock").touch()
+        with ExitStack() as undo:
+            undo.push(self)
+            # Some clusters' file systems have no locks, and a marker would outlive a killed job.
+            with suppress(OSError), user_error(f"{self.dir} is in use", Timeout):
+                self.enter_context(FileLock(self.dir / "run.lock", 0, fallback_to_soft=False))
+            self.stops = self.enter_context(catch_stops(self))
+            self.load() if self.args.resume else self.begin()
+            undo.pop_all()
+        notify(f"run directory: {self.dir}")
+        self.bar = self.enter_context(progress(initial=self.step, total=self.args.total_timesteps))
+        seed_everything(self.args.seed, f"training from {self.step}")
         self.started = time.perf_counter()
         return self
 
-    def __exit__(self, _kind: object = None, error: object = None, *_traceback: object) -> None:
-        with self.cleanup:
-            crashed = isinstance(error, Exception) and not isinstance(error, FloatingPointError)
-            if crashed and self.step > self.first_step and not self.mid_update:
-                with suppress(Exception):  # the first error is the one to show
-                    self.save()
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        """Save the last whole update on the way out, unless its numbers are to blame."""
+        crashed = isinstance(error, Exception) and not isinstance(error, FloatingPointError)
+        if crashed and self.step > self.first_step and not self.mid_update:
+            with suppress(Exception):  # the first error is the one to show
+                self.save()
+        super().__exit__(kind, error, traceback)
 
-    def release(self) -> None:
-        self.bar.close()
-        for number, handler in self.handlers.items():
-            signal.signal(number, handler)
+    def begin(self) -> None:
+        held = set(os.listdir(self.dir))
+        foreign = "config.json" in held and "run.json" not in held
+        if foreign or held & {"checkpoint.pt", "result.json"}:
+            raise UserError(f"--run-dir {self.dir} already holds a run; go on with --resume")
+        self.record(self.dir)
+        self.save()
 
-    def on_signal(self, number: int, _frame: object) -> None:
-        self.signal = number
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # a second Ctrl-C does not wait
-
-    def on_update(self, *_details: object) -> None:
-        self.mid_update = True  # until `advance`
+    def load(self) -> None:
+        history, changes = compare_with_saved(self.dir, self.args, self.parts["envs"])
+        for name in changes.intersection(getattr(self.parts.get("replay"), "depends_on", ())):
+            raise UserError(f"its replay is from another {name}; start a new run with --init-from")
+        saved = load_checkpoint(self.dir / "checkpoint.pt", **self.parts)
+        self.step = self.first_step = saved["global_step"]
+        self.history = [*history, self.history[0] | {"first_step": self.step}]
+        self.returns.extend(saved["recent_returns"])
+        has_steps = self.step >= self.args.total_timesteps
+        result = {"finished": has_steps} | read_json(self.dir / "result.json", missing_ok=True)
+        if result["finished"] and result.get("steps") == self.step and (has_steps or not changes):
+            notify("this run has finished; --evaluate plays it, and more steps extend it")
+            self.result = result
 
     def continues(self) -> bool:
         """Whether to go on training. Writes a checkpoint when one is due."""
         now = time.perf_counter()
         if self.step > self.first_step and now - self.saved_at >= 60 * self.args.checkpoint_minutes:
             self.save()
-        if self.step >= self.args.total_timesteps or (self.result and not self.changes):
-            return False
+        has_work = self.step < self.args.total_timesteps and not self.result
         out_of_time = now - self.started >= 60 * (self.args.max_minutes or math.inf)
-        self.cut_short = out_of_time or bool(self.signal)
-        return not self.cut_short
+        self.cut_short = has_work and (out_of_time or bool(self.signal))
+        return has_work and not self.cut_short
 
     def advance(self, steps: int, episodes: list[Episode]) -> None:
-        for offset, episode_return, length in episodes:
-            scalars = {"charts/episodic_return": episode_return, "charts/episodic_length": length}
-            self.write(scalars, self.step + offset)
-            self.returns.append(float(episode_return))
+        """Count the steps of a whole update, and log the episodes that they ended."""
+        self.step, self.mid_update = self.step + steps, False
+        for episode in episodes:
+            self.write(episode.scalars(), self.first_step + episode.step)
+            self.returns.append(episode.score)
             self.bar.set_postfix_str(f"return {fmean(self.returns):.1f}", refresh=False)
-        self.step += steps
-        self.mid_update = False
         self.bar.update(steps)
 
     def log(self, scalars: dict[str, float]) -> None:
+        if not math.isfinite(scalars.get("losses/loss", 0)):
+            raise FloatingPointError(f"non-finite loss at step {self.step}")
         rate = (self.step - self.first_step) / (time.perf_counter() - self.started)
-        self.write(scalars | {"charts/SPS": rate}, self.step)
+        learning_rate = self.parts["optimizer"].param_groups[0]["lr"]
+        self.write({"charts/SPS": rate, "charts/learning_rate": learning_rate} | scalars, self.step)
 
     def write(self, scalars: dict[str, float], step: int) -> None:
         for tag, value in scalars.items():
             self.writer.add_scalar(tag, value, step)
-        if scalars and self.args.track:
-            self.tracker.log(scalars | {"global_step": step})
+        if self.wandb:
+            self.wandb.log(scalars | {"global_step": step})
 
     @cached_property
     def writer(self) -> SummaryWriter:
-        if self.args.track:
-            identity = sha256(json.dumps(self.history[0]).encode()).hexdigest()[:16]
-            place = dict(project=self.args.wandb_project_name, entity=self.args.wandb_entity)
+        shown = adapters.without_secrets(self.history[-1]["settings"])
+        if self.wandb:  # it would upload the command and its output, which may hold a secret
+            options = dict(x_disable_meta=True, console="off", run_name=self.dir.name)
+            options["run_id"] = sha256(json.dumps(self.history[0]).encode()).hexdigest()[:16]
+            place = self.args.wandb_entity, self.args.wandb_project_name
             with user_error("--track cannot start; see `wandb login`", self.wandb.Error):
-                tracker = self.wandb.init(**place, name=self.dir.name, id=identity, resume="allow")
-            self.tracker = self.cleanup.enter_context(tracker)
-            self.tracker.config.update(asdict(self.args), allow_val_change=True)
-            self.tracker.define_metric("*", step_metric="global_step")
+                self.enter_context(self.wandb.init(*place, resume="allow", settings=options))
+            self.wandb.config.update(shown, allow_val_change=True)
+            self.wandb.define_metric("*", step_metric="global_step")
         while any(self.dir.glob(f"events.out.tfevents.{int(time.time())}.*")):
             time.sleep(0.05)  # files are read in the order of the seconds in their names
         # purge_step hides what a killed run logged after its last checkpoint.
         writer = SummaryWriter(self.dir, purge_step=self.first_step + 1, max_queue=1000)
-        self.cleanup.callback(writer.close)
-        return writer
+        writer.add_text("hyperparameters", f"```\n{json.dumps(shown, indent=2)}\n```", self.step)
+        return self.enter_context(writer)
 
     def save(self) -> None:
         self.writer.flush()
-        save_checkpoint(self.dir / "checkpoint.pt", self.step, list(self.returns), **self.parts)
-        if not self.recorded:
-            self.record()
-        self.saved_at = time.perf_counter()
+        save_checkpoint(self.dir / "checkpoint.pt", self.step, [*self.returns], **self.parts)
+        if not self.recorded:  # a resume changes nothing until it has something to save
+            self.record(self.dir)
+        if self.args.keep_checkpoints:
+            self.record(kept := self.dir / "checkpoints" / str(self.step))
+            agent, envs = self.parts["agent"], self.parts["envs"]
+            save_checkpoint(kept / "checkpoint.pt", self.step, [], agent=agent, envs=envs)
+        self.saved_at = time.perf_counter() if self.step else -math.inf
 
-    def record(self) -> None:
-        """Write down what is training the run now. An earlier, other script keeps its text."""
-        agent, script = self.parts["agent"], self.dir / "script.py"
-        self.history[-1]["device"] = str(next(agent.parameters()).device)
-        self.history[-1]["precision"] = "bfloat16" if getattr(agent, "mixed", False) else "float32"
-        write_json(self.dir / "run.json", {"invocations": self.history})
-        if script.exists() and script.read_bytes() != SOURCE:
-            digest = sha256(script.read_bytes()).hexdigest()
-            script.replace(script.with_stem(f"script-{digest[:8]}"))
+    def record(self, directory: Path) -> None:
+        """Write down what trains the run now. An earlier, other script keeps its text."""
+        write_json(directory / "run.json", {"invocations": self.history})
+        if (script := directory / "script.py").exists() and (old := script.read_bytes()) != SOURCE:
+            script.replace(script.with_stem(f"script-{sha256(old).hexdigest()[:8]}"))
         write_whole(script, lambda file: file.write(SOURCE))
-        settings = write_json(self.dir / "config.json", asdict(self.args))
-        self.writer.add_text("hyperparameters", f"```\n{settings}\n```", self.step)
-        (self.dir / "result.json").unlink(missing_ok=True)
+        write_json(directory / "config.json", self.history[-1]["settings"])
+        (directory / "result.json").unlink(missing_ok=True)
         self.recorded = True
 
-    def finish(
-        self, evaluate: Callable[[], list[tuple[float, int]]], *extras: Any, **named: Any
-    ) -> dict[str, Any]:
-        """Save; then exit if a signal asked for it, or evaluate and return the result.
-
-        The `result()` of each further argument is added to it.
-        """
-        if self.result and self.step == self.first_step and not self.cut_short:
-            self.release()
-            notify("this run has finished; --evaluate plays it, and more steps extend it")
+    def finish(self, evaluate: Callable[[], list[Outcome]], **known: Any) -> dict[str, Any]:
+        """Save; then exit if a signal asked for it, or evaluate and return the result."""
+        if self.result:
             return self.result
-        seconds = time.perf_counter() - self.started
-        training = {
-            "seconds": seconds,
-            "steps_per_second": (self.step - self.first_step) / seconds or None,
-            "train_return_mean": fmean(self.returns) if self.returns else None,
-            "run_dir": str(self.dir),
-            "finished": False,  # not before the evaluation has ended
-        }
-        for extra in (*extras, *named.values()):
-            training |= extra.result()
+        known["seconds"], known["run_dir"] = time.perf_counter() - self.started, str(self.dir)
+        known["steps_per_second"] = (self.step - self.first_step) / known["seconds"] or None
+        known["train_return_mean"] = fmean(self.returns) if self.returns else None
         self.save()
-        write_json(self.dir / "result.json", make_result(self.step, []) | training)
-        self.release()
+        write_json(self.dir / "result.json", make_result(self.step, [], **known, finished=False))
+        for part in self.bar, self.stops, self.parts["envs"]:  # a simulator may allow one instance
+            part.close()
         if self.signal:
             script = ["python", sys.argv[0]] if sys.argv[0].endswith(".py") else sys.argv[:1]
-            command = shlex.join([*script, "--resume", str(self.dir)])
-            notify(f"stopped at step {self.step}; go on with: {command}")
-            raise SystemExit(128 + self.signal)
-        result: dict[str, Any] = make_result(self.step, evaluate()) | training
-        result["finished"] = not self.cut_short
+            notify(f"stopped; go on with: {shlex.join([*script, '--resume', str(self.dir)])}")
+            sys.exit(128 + self.signal)
+        result = make_result(self.step, evaluate(), **known, finished=not self.cut_short)
         write_json(self.dir / "result.json", result)
         names = ("return_mean", "return_std", "length_mean") if result["eval_episodes"] else ()
         self.write({f"eval/{name}": result[f"eval_{name}"] for name in names}, self.step)
         return result
 
 
-def catch_stops(handler: Callable[[int, Any], None]) -> dict[signal.Signals, Any]:
-    """Send the stop signals to `handler`, and return their old handlers."""
-    old = {}
-    for stop in STOPS if threading.current_thread() is threading.main_thread() else ():
-        under_nohup = stop.name == "SIGHUP" and signal.getsignal(stop) == signal.SIG_IGN
-        old[stop] = signal.signal(stop, signal.SIG_IGN if under_nohup else handler)
-    return {stop: previous or signal.SIG_DFL for stop, previous in old.items()}
+def catch_stops(run: Any) -> ExitStack:
+    """Until the stack is closed, a stop signal only sets `run.signal`."""
+
+    def note(number: int, _frame: object) -> None:
+        run.signal = number
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a second Ctrl-C does not wait
+
+    stack = ExitStack()
+    for stop in adapters.STOPS if threading.current_thread() is threading.main_thread() else ():
+        if stop.name != "SIGHUP" or signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
+            stack.callback(signal.signal, stop, signal.signal(stop, note) or signal.SIG_DFL)
+    return stack
 
 
-def seed_globals(seed: int, purpose: str) -> None:
-    """Seed the generators of `random` and NumPy, which people's environments and edits use."""
-    python_seed, numpy_seed = derive_seeds(seed, f"globals for {purpose}", 2)
-    random.seed(python_seed)
-    np.random.seed(numpy_seed)
+def describe(args: Args, envs: Envs, device: torch.device) -> dict[str, Any]:
+    """What makes a run what it is, for run.json."""
+    settings = json.loads(json.dumps(asdict(args), default=os.fspath))
+    task = {name: x for name, x in settings.items() if name not in TYPED | PRIVATE}
+    when = dict(command=shlex.join(sys.argv), time=datetime.now().astimezone().isoformat())
+    where = dict(first_step=0, device=str(device), precision=precision(args, device), ranks=1)
+    what = dict(script=Path(__file__).name, script_sha256=sha256(SOURCE).hexdigest())
+    return when | where | what | {"settings": settings} | adapters.identify(envs, task, __file__)
 
 
-def describe_invocation(step: int) -> dict[str, Any]:
-    status = ""
-    with suppress(OSError, subprocess.SubprocessError):  # there is no git, or no repository
-        git = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch"]
-        output = subprocess.run(git, cwd=Path(__file__).parent, capture_output=True, timeout=30)
-        status = output.stdout.decode(errors="replace")
-    commit = re.match(r"# branch\.oid (\w+)", status)
-    return {
-        "command": shlex.join(sys.argv),
-        "time": datetime.now().astimezone().isoformat(),
-        "first_step": step,
-        "script": Path(__file__).name,
-        "script_sha256": sha256(SOURCE).hexdigest(),
-        "git_commit": commit and commit[1],
-        "git_dirty": commit and any(not line.startswith("#") for line in status.splitlines()),
-    }
-
-
-def read_history(directory: Path) -> list[dict[str, Any]]:
-    return list(read_json(directory / "run.json", missing_ok=True).get("invocations", []))
-
-
-def note_changes(directory: Path, args: Args) -> list[str]:
-    """Tell the user how the script and the settings differ from a saved run's, and return that."""
-    script, config = directory / "script.py", directory / "config.json"
-    if script.exists() and script.read_bytes() != SOURCE:
-        command = shlex.join([f"PYTHONPATH={Path(__file__).parent}", "python", str(script)])
-        notify(f"notice: this script differs from the run's own; to use that one: env {command}")
-    now, then = asdict(args), read_config(config) if config.exists() else {}
-    changes = [f"{flag(n)} was {old!r}, now {now[n]!r}" for n, old in then.items() if now[n] != old]
-    for invocation in read_history(directory)[-1:]:
-        files, earlier = run_details(args).get("files", {}), invocation.get("files", {})
-        edited = [name for name in files if earlier.get(name, files[name]) != files[name]]
-        changes += [f"the content of {flag(name)} has changed" for name in edited]
-    for change in changes:
+def compare_with_saved(directory: Path, args: Args, envs: Envs) -> tuple[list[Any], set[str]]:
+    """Say how today differs from a saved run. Returns its history, and what has changed."""
+    config, now = directory / "config.json", describe(args, envs, torch.device("cpu"))
+    history = read_json(directory / "run.json", missing_ok=True).get("invocations") or [{}]
+    history[-1].setdefault("settings", read_json(config))  # before format 3 it had none
+    saved = {"settings": read_config(config, "resume" if args.resume else "evaluate")}
+    changes = adapters.differences(history[-1] | saved, now, directory)
+    for change in changes.values():
         notify(f"notice: {change}")
-    return changes
+    return history, set(changes)
 
 
-def make_result(step: int, episodes: list[tuple[float, int]]) -> dict[str, Any]:
-    returns, lengths = np.reshape(episodes, (-1, 2)).T
-    versions = {"python": platform.python_version()}
-    for package in PACKAGES:
-        with suppress(PackageNotFoundError):
-            versions[package] = version(package)
-    return {
-        "steps": step,
-        "seconds": None,
-        "steps_per_second": None,
-        "eval_return_mean": float(returns.mean()) if episodes else None,
-        "eval_return_std": float(returns.std()) if episodes else None,
-        "eval_length_mean": float(lengths.mean()) if episodes else None,
-        "eval_episodes": len(episodes),
-        "eval_returns": returns.tolist(),
-        "finished": True,
-        "versions": versions,
-    }
+def evaluate_saved(directory: Path, args: Args) -> dict[str, Any]:
+    """Play the policy of a saved run, and return the result."""
+    args, device = set_up(args)
+    with closing(make_envs(args, 1)) as envs:
+        compare_with_saved(directory, args, envs)
+        agent = Agent(envs, args, device)
+    step = load_agent(directory, agent, envs, args)
+    return make_result(step, evaluate(agent, envs, args, directory))
+
+
+def make_result(step: int, outcomes: list[Outcome], **known: Any) -> dict[str, Any]:
+    packages = "torch", "numpy", "gymnasium", "ale_py", "mujoco", "mpi4py", "hivemind"
+    versions = {name.replace("_", "-"): version(name) for name in packages if name in sys.modules}
+    known["versions"] = {"python": platform.python_version()} | versions
+    usual = dict(steps=step, seconds=None, steps_per_second=None, finished=True)
+    return usual | adapters.summarise(outcomes) | known
 
 
 def write_whole(path: Path, write: Callable[[IO[bytes]], object]) -> None:
     """Whenever the process dies or the disk fills, `path` is the old file or the new one."""
-    temporary = path.with_suffix(".tmp")
-    try:
-        with open(temporary, "wb") as file:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        stack.callback(path.with_suffix(".tmp").unlink, missing_ok=True)
+        with open(path.with_suffix(".tmp"), "wb") as file:
             write(file)
             file.flush()
             os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+        path.with_suffix(".tmp").replace(path)
 
 
-def write_json(path: Path, content: dict[str, Any]) -> str:
-    text = json.dumps(content, indent=2, allow_nan=False, default=os.fspath)
-    write_whole(path, lambda file: file.write(f"{text}\n".encode()))
-    return text
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_whole(path, lambda file: file.write(f"{json.dumps(content, indent=2)}\n".encode()))
 
 
 def read_json(path: Path, missing_ok: bool = False) -> dict[str, Any]:
-    with user_error(f"cannot read {path}", OSError, ValueError, RecursionError):
-        content = {} if missing_ok and not path.exists() else json.loads(path.read_bytes())
-    if not isinstance(content, dict):
-        raise UserError(f'{path} must hold a JSON object, such as {{"seed": 2}}')
-    return content
+    with user_error(f"cannot read {path} as a JSON object", Exception):
+        return {} if missing_ok and not path.exists() else {**json.loads(path.read_bytes())}
 
 
-def loadable_states(parts: dict[str, Any]) -> dict[str, Any]:
-    """The parts' states, on the CPU. One that could be saved but never loaded is refused."""
-    states = {}
-    for name, part in parts.items():
-        advice = f"cannot save {name}: its state_dict() must be tensors and plain Python values"
-        with user_error(advice, Exception), io.BytesIO() as trial:
-            states[name] = tree_map_only(Tensor, Tensor.cpu, part.state_dict())
-            torch.save(tree_map_only(Tensor, lambda _: None, states[name]), trial)
-            torch.load(io.BytesIO(trial.getvalue()), weights_only=True)
-    return states
+def states_of(parts: dict[str, Any]) -> dict[str, Any]:
+    """The parts' states, on the CPU. One that `weights_only=True` could not load is refused."""
+
+    def plain(x: Any, name: str) -> Any:
+        if isinstance(x, dict):
+            return {plain(key, name): plain(value, name) for key, value in x.items()}
+        if type(x) in (list, tuple, set):
+            return type(x)(plain(value, name) for value in x)
+        if not isinstance(x, Tensor | None) and type(x) not in (bool, int, float, str, bytes):
+            raise UserError(f"cannot save {name}: {type(x)} is no tensor or plain Python value")
+        return x.cpu() if isinstance(x, Tensor) else x
+
+    return {name: plain(part.state_dict(), name) for name, part in parts.items()}
 
 
 def save_checkpoint(path: Path, step: int, returns: list[float], **parts: Any) -> None:
-    networks = nn.ModuleList(part for part in parts.values() if isinstance(part, nn.Module))
-    if not all(weights.isfinite().all() for weights in networks.parameters()):
+    if not all(weights.isfinite().all() for weights in parts["agent"].parameters()):
         raise FloatingPointError(f"non-finite weights at step {step}")
-    header = {"format_version": FORMAT_VERSION, "global_step": step, "recent_returns": returns}
-    checkpoint = header | loadable_states(parts)
-    write_whole(path, lambda file: torch.save(checkpoint, file))
+    header = {"format_version": 3, "global_step": step, "recent_returns": returns}
+    write_whole(path, partial(torch.save, header | states_of(parts)))
 
 
 def load_checkpoint(path: Path, **parts: Any) -> dict[str, Any]:
-    """Load `parts`, and return the rest. The file is mapped, so a replay is not held twice."""
-    advice = f"cannot load {path}; use the script (script.py there) and settings that wrote it"
-    with user_error(advice, Exception):
-        checkpoint: dict[str, Any] = torch.load(path, "cpu", weights_only=True, mmap=True)
-        if checkpoint["format_version"] not in range(1, FORMAT_VERSION + 1):
-            raise ValueError(f"its format is {checkpoint['format_version']}, not {FORMAT_VERSION}")
-    missing = ", ".join(name for name in parts if name not in checkpoint)
-    if missing:
-        raise UserError(f"cannot resume from {path}: it holds no {missing}; --evaluate plays it")
-    with user_error(advice, Exception):
-        if checkpoint["format_version"] in MIGRATIONS:
-            MIGRATIONS[checkpoint["format_version"]](checkpoint, parts)
+    """Load `parts`, and return the whole checkpoint."""
+    with user_error(f"cannot load {path}; use the script.py and settings that wrote it", Exception):
+        saved = {"envs": {}} | torch.load(path, "cpu", weights_only=True, mmap=True)
+        if saved["format_version"] > 3 or parts.keys() - saved.keys():
+            raise ValueError(f"it has format {saved['format_version']}, and only {[*saved]}")
         for name, part in parts.items():
-            if isinstance(part, torch.optim.Optimizer):
-                load_optimizer(part, checkpoint.pop(name))
-            else:
-                part.load_state_dict(checkpoint.pop(name))
-    return checkpoint
+            if isinstance(part, Optimizer):  # today's settings, except where a scheduler rules
+                groups = zip(part.param_groups, saved[name]["param_groups"], strict=True)
+                for new, old in groups:
+                    old |= new | {"params": old["params"]} if "lr_ratio" in new else {}
+                saved[name] = copy.deepcopy(saved[name])  # out of the mapped file
+            part.load_state_dict(saved[name])
+    return dict(saved)
 
 
-def load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-    """Take the saved moments, but keep today's settings, except a rate that a scheduler set."""
-    groups = optimizer.state_dict()["param_groups"]
-    if sum(len(group["params"]) for group in saved["param_groups"]) != len(weights_of(optimizer)):
-        raise ValueError("its optimizer trained other weights")
-    for group, old in zip(groups, saved["param_groups"], strict=False):
-        if "initial_lr" in old and "initial_lr" in group:
-            group["lr"] = float(old["lr"])
-    optimizer.load_state_dict({"state": copy.deepcopy(saved["state"]), "param_groups": groups})
-    for weights, state in optimizer.state.items():
-        if state.get("exp_avg", weights).shape != weights.shape:  # fused Adam would crash
-            raise ValueError("its optimizer trained other weights")
+class Settled(Args):
+    """Settings to which their files and preset have been applied."""
 
 
-def recording(directory: Path | None, fps: float) -> AbstractContextManager[Any]:
-    """A new video in a run's directory, to `append_data` frames to; or None, given None."""
-    if directory is None:
-        return nullcontext()
-    (directory / "videos").mkdir(exist_ok=True)
-    path = directory / "videos" / f"{datetime.now():%Y%m%d-%H%M%S-%f}.mp4"
-    return imageio.get_writer(path, fps=fps, macro_block_size=2)
+def settle(typed: dict[str, Any]) -> Args:
+    """Later wins: defaults, the saved run's settings, --config, --preset, and what was typed."""
+    places = [name for name in ("resume", "evaluate", "run_dir") if typed.get(name)]
+    if len(places) > 1 or (typed.get("auto_resume") and places != ["run_dir"]):
+        raise UserError("give only one of --resume, --evaluate and --run-dir (for --auto-resume)")
+    if typed.get("auto_resume") and (typed["run_dir"] / "checkpoint.pt").exists():
+        typed = typed | dict(resume=typed["run_dir"], run_dir=None, auto_resume=False)
+    settings: dict[str, Any] = {}
+    for use in filter(typed.get, ("resume", "evaluate", "config")):
+        settings |= read_config(typed[use] if use == "config" else typed[use] / "config.json", use)
+    settings |= read_preset(settings | typed)
+    if source := (settings | typed).get("init_from"):  # its task too, unless another is named
+        task = () if "env_id" in settings | typed else ("env_id", "env_kwargs", "env_wrappers")
+        taken = *WITH_WEIGHTS, *task, "legacy_env", "env_format"
+        run = Path(typed.get("resume") or typed.get("evaluate") or str(source), "config.json")
+        settings |= {name: x for name, x in read_config(run, "init_from").items() if name in taken}
+    return Settled(**settings | typed)
 
 
-# ---- Settings and the command line: the same in every script ----
+def read_preset(settings: dict[str, Any]) -> dict[str, Any]:
+    """With `--agent A`, a preset NAME-A takes the place of NAME."""
+    name = str(settings.get("preset"))
+    if name not in ("None", *PRESETS):
+        raise UserError(f"--preset must be one of {', '.join(PRESETS)}, not {name:.40}")
+    return PRESETS.get(f"{name}-{settings.get('agent')}", PRESETS.get(name, {}))
 
 
-@dataclass(frozen=True)
-class Command(Args):
-    preset: str | None = None
-    """a named group of settings"""
-    config: str | None = None
-    """a JSON file of settings, such as an earlier run's config.json"""
-    evaluate: str | None = None
-    """train nothing: play the policy of the run in this directory"""
+def read_config(path: Path, use: str) -> dict[str, Any]:
+    config, skipped = read_json(path), {"preset", *TYPED}
+    for name in config.keys() - vars(Args()).keys() if use != "init_from" else ():
+        raise UserError(f"{path}: unknown setting {name!r}; see --help, or the run's own script.py")
+    if "resume" in config and "run_dir" in config:  # a run wrote it
+        skipped |= set() if use == "resume" else PRIVATE
+        skipped |= set() if "env_format" in config else {"cuda_graphs"}  # format 2 had them on
+        config = adapters.stored_settings(config, path.parent, use == "evaluate", __file__)
+    else:
+        config = read_preset(config) | config
+    return {name: x for name, x in config.items() if name not in skipped}
 
 
-def flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
+def parse_args(argv: list[str] | None = None) -> Args:
+    """`Args` gives the flags, and its headings and comments their help."""
+    source, title = "".join(map(inspect.getsource, Args.__mro__[:-1])), ""
+    hints, groups = get_type_hints(Args), defaultdict[str, Any](dict)
+    typed_as = {int: int | float, int | None: int | float | None, bool | None: bool}  # 1e6, --no-x
+    hints = {name: typed_as.get(x, x) for name, x in hints.items()} | {"env_kwargs": str}
+    for heading, name, about in re.findall(r"(?m)^\s+(?:# (.+):|(\w+): .*?(?:  # (.*))?)$", source):
+        title, default = heading or title, f"(default: {getattr(Args, name, '{}')})"
+        if name in hints:
+            notes = tyro.conf.arg(help=about, help_behavior_hint=default, prefix_name=False)
+            groups[title][name] = Annotated[hints.pop(name), notes]
+    table: Any = TypedDict  # with total=False, tyro returns only what was typed
+    flags = table("Flags", {title: table(title, x, total=False) for title, x in groups.items()})
+    typed = tyro.cli(flags, args=argv, description=(__doc__ or "").split("\n")[0])
+    return settle(dict(ChainMap(*typed.values())))
 
 
-def require(args: Args, names: str, rule: str, holds: Callable[[Any], bool]) -> None:
-    for name in names.split():
-        value = getattr(args, name)
-        if value is not None and (value == math.inf or not holds(value)):
-            raise UserError(f"{flag(name)} must be {rule}, not {value}")
-
-
-def check_settings(args: Args) -> None:
-    """Hold each field to its annotation. What is plainly meant is taken, as is 1e6 for a count."""
-    for setting in fields(args):
-        value = checked(setting.type, getattr(args, setting.name), flag(setting.name))
-        object.__setattr__(args, setting.name, value)
-    require(args, "auto_resume", "given with --run-dir", lambda on: not on or bool(args.run_dir))
-
-
-def checked(hint: Any, value: Any, name: str) -> Any:
-    def rule(hint: Any) -> str:  # the words in an annotation: its range, or its choices
-        return hint if type(hint) is str else " or ".join(filter(None, map(rule, get_args(hint))))
-
-    given = os.fspath(value) if isinstance(value, os.PathLike) else value
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Whatever is not a bug ends with a message and an exit status."""
     try:
-        result = validator(hint).validate_python(given)
-        if not isinstance(value, str) or not isinstance(result, int | float):
-            return result
-        problem = "cannot be text"
-    except pydantic.ValidationError as error:
-        problem = f"must be {rule(hint)}" if rule(hint) else error.errors()[0]["msg"].lower()
-    raise UserError(f"{name}: {problem}; it is {reprlib.repr(value)}")
-
-
-@cache
-def validator(hint: Any) -> pydantic.TypeAdapter[Any]:
-    return pydantic.TypeAdapter(hint, config={"allow_inf_nan": False})
-
-
-def read_config(path: Path, argv: list[str] | None = None) -> dict[str, Any]:
-    config, hints = read_json(path), get_type_hints(Command, include_extras=True)
-    script = path.with_name("script.py")
-    cure = f"use the run's own {script}" if script.exists() else "see --help, and write _ for -"
-    for name in config.keys() - hints.keys():
-        raise UserError(f"{path}: unknown setting {name!r}; {cure}")
-    names = [name for name in config if name not in NEVER_RESTORED]
-    settings = {name: checked(hints[name], config[name], f"{path}: {name}") for name in names}
-    if "resume" in config and "run_dir" in config:  # a run wrote it, with its preset applied
-        return {"legacy_env": True} | settings  # runs of format 1 lack that key
-    return read_preset(config.get("preset"), settings, argv) | settings
-
-
-def read_preset(name: Any, settings: dict[str, Any], argv: list[str] | None) -> dict[str, Any]:
-    if name and str(name) not in PRESETS:
-        raise UserError(f"--preset must be one of {', '.join(PRESETS)}, not {name!s:.40}")
-    return preset_settings(name, settings, argv) if name else {}
-
-
-def with_saved_settings(args: Args) -> Args:
-    """Settle --auto-resume. When Python code resumes, what it left at the default is restored."""
-    if args.auto_resume and Path(args.run_dir or "", "checkpoint.pt").exists():
-        args = replace(args, resume=args.run_dir, run_dir=None, auto_resume=False)
-    if not args.resume or isinstance(args, Command):
-        return args
-    saved, defaults = read_config(Path(args.resume, "config.json")), Args()
-    restored = {n: old for n, old in saved.items() if vars(args)[n] == vars(defaults)[n] != old}
-    if restored:
-        notify(f"notice: going on with the run's own settings, not the defaults: {restored}")
-    return replace(args, **restored)
-
-
-def parse_args(argv: list[str] | None = None) -> Command:
-    """Later wins: defaults, the saved config, --config, --preset, the other flags."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for name in ("resume", "evaluate", "config", "preset", "run_dir"):
-        parser.add_argument(flag(name), f"--{name}", nargs="?")
-    parser.add_argument("--auto-resume", "--auto_resume", action=argparse.BooleanOptionalAction)
-    first = parser.parse_known_args(argv)[0]
-    saved = first.resume or first.evaluate
-    if first.auto_resume and first.run_dir and Path(first.run_dir, "checkpoint.pt").exists():
-        saved = first.run_dir
-    settings = read_config(Path(saved, "config.json")) if saved else {}
-    if first.evaluate and settings.get("eval_episodes") == 0:  # that 0 was meant for training
-        del settings["eval_episodes"]
-    if first.config:
-        settings |= read_config(Path(first.config), argv)
-    settings |= read_preset(first.preset, settings, argv)
-
-    defaults = Command()
-    undecided = {setting.name: None for setting in fields(Command) if setting.default is None}
-    vars(defaults).update(undecided | settings)  # checked together with the flags, below
-    about = f"{(__doc__ or ' ').splitlines()[0]} Presets: {', '.join(PRESETS)}."
-    registry = tyro.constructors.ConstructorRegistry()
-    registry.primitive_rule(read_flag)
-    args = tyro.cli(Command, args=argv, default=defaults, description=about, registry=registry)
-    if sum(place is not None for place in (args.resume, args.evaluate, args.run_dir)) > 1:
-        raise UserError("give only one of --resume, --evaluate and --run-dir")
-    return args
-
-
-def read_flag(kind: tyro.constructors.PrimitiveTypeInfo) -> Any:
-    """How tyro reads a whole number, which may be written 1e6, and a dictionary, which is JSON."""
-
-    def read(words: list[str]) -> Any:
-        if kind.type is int:
-            return int(words[0]) if words[0].isdigit() else float(words[0])
-        with user_error("""a dictionary is JSON, as in '{"a": 1}'""", ValueError, RecursionError):
-            return json.loads(words[0])
-
-    base = kind.type_origin or kind.type
-    if base not in (int, dict):
-        return None
-    spec = partial(tyro.constructors.PrimitiveConstructorSpec, 1, "INT" if base is int else "JSON")
-    return spec(read, lambda value: isinstance(value, base), lambda value: [json.dumps(value)])
-
-
-def report(error: BaseException) -> int | None:
-    """Tell the user what went wrong, and return the exit status; or None, for a bug."""
-    message, status = None, 1
-    if isinstance(error, UserError | FloatingPointError | ChildProcessError):
-        message, status = str(error), 2 if isinstance(error, UserError) else 1
-    elif disk_is_full(error):
-        message = "no space left on the disk; the last checkpoint stays, so make room and go on"
-    elif isinstance(error, MemoryError) or "can't allocate memory" in str(error):
-        message, status = "no room in memory; lower the sizes that you set", 2
-    if message:
+        yield
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:
+        causes = f"{error} {error.__context__}"  # torch wraps the system's errors in its own
+        if type(error) in (UserError, gym.error.Error) or " allocate " in causes:
+            message, status = str(error), 2
+        elif re.search("No space left|Disk quota|File too large", causes):
+            message, status = "no space left on the disk; the last checkpoint stays", 1
+        elif isinstance(error, FloatingPointError | ChildProcessError):
+            message, status = str(error), 1
+        else:
+            raise
         notify(f"error: {message}")
-        return status
-    return 130 if isinstance(error, KeyboardInterrupt) else None
+        sys.exit(status)
 
 
-def disk_is_full(error: BaseException | None) -> bool:
-    full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    return error is not None and (full or disk_is_full(error.__context__))  # torch.save wraps it
-
-
-def execute(args: Command) -> dict[str, Any]:
-    if args.device == "cpu":
+def execute(args: Args) -> dict[str, Any]:
+    if args.device == "cpu" or (args.device == "auto" and SMALL_NETWORK):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or Adam's step would start CUDA
-    show = threading.excepthook  # TensorBoard's thread would add a traceback to `report`'s line
-    threading.excepthook = lambda failure: disk_is_full(failure.exc_value) or show(failure)
-    return evaluate_saved(Path(args.evaluate), args) if args.evaluate else train(args)
+    return evaluate_saved(args.evaluate, args) if args.evaluate else train(args)
 
 
 def main(argv: list[str] | None = None) -> None:
-    try:
+    with plain_errors():
         print(json.dumps(execute(parse_args(argv))))
-    except (Exception, KeyboardInterrupt) as error:
-        status = report(error)
-        if status is None:
-            raise
-        sys.exit(status)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
-"""Trust region policy optimisation (TRPO), and PPO, for continuous control over MPI.
+"""Trust region policy optimisation (TRPO), and PPO, for vector observations, over MPI.
 
-    python trpo_mpi.py --seed 1                                    # Hopper, one rank
-    mpiexec -n 4 python trpo_mpi.py --agent ppo --env-id Walker2d-v5
-    mpiexec -n 2 python trpo_mpi.py --preset run-fast              # Learning to Run
+    python trpo_mpi.py --agent ppo --env-id CartPole-v1 --total-timesteps 1e5
+    python trpo_mpi.py --seed 1                          # TRPO on Hopper, one rank
+    mpiexec -n 2 python trpo_mpi.py --preset run-fast    # Learning to Run
 
 TRPO is from Schulman et al. 2015 (arXiv:1502.05477), PPO from Schulman et al. 2017
 (arXiv:1707.06347), and the advantages from Schulman et al. 2016 (arXiv:1506.02438).
@@ -14,215 +14,168 @@ Beyond the papers, observations and value targets are standardised, and the step
 linearly: the first makes one set of defaults suit many tasks, the second settles the last policy.
 """
 
-import argparse
 import copy
-import errno
-import importlib
+import ctypes
+import inspect
 import io
 import json
 import math
 import os
 import platform
-import random
 import re
-import reprlib
 import shlex
 import signal
-import subprocess
 import sys
 import threading
 import time
 import traceback
-import zlib
-from collections import deque
+from collections import ChainMap, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import (
-    AbstractContextManager,
-    ExitStack,
-    closing,
-    contextmanager,
-    nullcontext,
-    suppress,
-)
-from dataclasses import KW_ONLY, asdict, dataclass, field, fields, replace
+from contextlib import ExitStack, closing, contextmanager, redirect_stderr, suppress
+from dataclasses import asdict, field, replace
 from datetime import datetime
 from functools import cache, cached_property, partial
 from hashlib import sha256
-from importlib.metadata import PackageNotFoundError, version
+from importlib import import_module
+from importlib.metadata import version
 from pathlib import Path
 from statistics import fmean
 from types import SimpleNamespace
-from typing import IO, Annotated, Any, Literal, NamedTuple, NoReturn, Self, get_args, get_type_hints
+from typing import IO, Annotated, Any, Literal, NamedTuple, Self, TypedDict, get_type_hints
 
-import filelock
 import gymnasium as gym
-import imageio.v2 as imageio
+import joblib
 import numpy as np
-import pydantic
 import torch
 import tyro
-from annotated_types import Ge, Gt, Le, Lt
+from filelock import FileLock, Timeout
 from gymnasium import spaces
 from numpy.typing import NDArray
+from pydantic import Field, Json, JsonValue, ValidationError, model_validator
+from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
-from torch.nn.utils import parameters_to_vector
+from torch.distributions import Categorical, Distribution, Independent, Normal, kl_divergence
+from torch.nn.utils import clip_grad_norm_, parameters_to_vector
+from torch.optim import Adam, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils._pytree import tree_map_only
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 from common.layers import layer_init
 from environments import adapters
+from environments.adapters import Envs, Episode, Outcome, derive_seeds
 from environments.symmetry import Alternate
 
 Array = NDArray[Any]
-Episode = tuple[int, float, int]  # the step on which it ended, its return, its length
-
-# The ranges of settings, with the words that a refusal uses.
-Count = Annotated[int, Ge(1), Lt(2**63), "a whole number, at least 1"]
-Whole = Annotated[int, Ge(0), Lt(2**63), "a whole number from 0 to 2**63 - 1"]
-Size = Annotated[int, Ge(1), Le(100_000), "a whole number, at least 1 and at most 100,000"]
-Positive = Annotated[float, Gt(0), "above 0"]
-NonNegative = Annotated[float, Ge(0), "at least 0"]
-Fraction = Annotated[float, Ge(0), Le(1), "from 0 to 1"]
+Count = Annotated[int, Field(ge=1, lt=2**63)]
+Whole = Annotated[int, Field(ge=0, lt=2**63)]
+Copies = Annotated[int, Field(ge=1, le=4096)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Keywords = dict[str, JsonValue] | Json[dict[str, JsonValue]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True, config={"extra": "forbid", "allow_inf_nan": False})
 class Args:
-    agent: Literal["trpo", "ppo"] = "trpo"
-    """how the policy is updated"""
-    env_id: str = "Hopper-v5"
-    """any Gymnasium id with Box actions"""
-    total_timesteps: Count = 1_000_000
-    """steps over all environments and ranks, rounded up to whole rollouts"""
-    num_envs: Size = 8
-    """environments on each rank"""
-    num_steps: Count = 256
-    """steps of each environment in a rollout"""
-    hidden_size: Size = 64
-    """width of the policy's and the value network's layers"""
-    num_hidden_layers: Annotated[int, Ge(0), Le(1000), "at least 0 and at most 1,000"] = 2
-    """tanh layers in each network"""
-    init_log_std: float = -0.5
-    """the policy's first log standard deviation"""
-    gamma: Fraction = 0.995
-    """discount factor; at 0.99, Hopper can settle for diving forward"""
-    gae_lambda: Fraction = 0.95
-    """GAE's lambda: 0 gives one-step errors, 1 gives whole returns"""
-    learning_rate: Positive = 6e-4
-    """Adam's step size: for the value network in TRPO, for both networks in PPO"""
-    anneal_lr: bool = True
-    """lower the learning rate linearly, to zero at the last step"""
-    minibatch_size: Count = 256
-    """each rank's samples in a step of Adam"""
-    max_grad_norm: Positive | None = 0.5
-    """limit on the norm of Adam's gradient"""
-    max_kl: Positive = 0.02
-    """TRPO: limit on the mean KL divergence of a step"""
-    anneal_kl: bool = True
-    """TRPO: lower that limit linearly, to zero at the last step"""
-    cg_iterations: Count = 10
-    """TRPO: conjugate-gradient iterations"""
-    cg_damping: NonNegative = 0.1
-    """TRPO: added to the diagonal of the Fisher matrix"""
-    line_search_steps: Count = 10
-    """TRPO: step lengths to try"""
-    line_search_shrink: Fraction = 0.8
-    """TRPO: each try is this much of the one before"""
-    value_epochs: Count = 5
-    """TRPO: passes of value regression over each rollout"""
-    update_epochs: Count = 10
-    """PPO: passes over each rollout"""
-    clip_coef: Positive = 0.2
-    """PPO: clip range of the probability ratio"""
-    vf_coef: NonNegative = 0.5
-    """PPO: weight of the value loss"""
-    ent_coef: NonNegative = 0.0
-    """weight of the entropy bonus"""
-    skip_frames: Count = 1
-    """environment steps for which each action is held; they count as one step"""
-    reward_scale: Positive = 1.0
-    """the learner's rewards are multiplied by this"""
-    fail_reward: float = 0.0
-    """added to the learner's scaled reward on termination, but not on a time limit"""
-    difficulty: Annotated[int, Ge(0), Le(2), "0, 1 or 2"] = 2
-    """Learning to Run: 0 is flat, 1 adds obstacles, 2 also weakens the psoas muscles"""
-    max_obstacles: Annotated[int, Ge(0), Le(20), "from 0 to 20"] = 3
-    """Learning to Run: obstacles on the track"""
-    relative_observations: bool = False
-    """Learning to Run: positions relative to the pelvis, and actions in [-1, 1]"""
-    init_from: str | None = None
-    """start from the networks and normalisers of the run in this directory"""
+    # Everyday:
+    agent: Literal["trpo", "ppo"] = "trpo"  # how the policy is updated
+    env_id: str = "Hopper-v5"  # any Gymnasium id with Box, Discrete or MultiDiscrete actions
+    total_timesteps: Count = 1_000_000  # over all environments and ranks, in whole rollouts
+    preset: str | None = None  # a group of settings for Learning to Run: run-fast or run
+    seed: Whole = 1  # of the weights, the sampling and the environments
+    run_dir: Path | None = None  # this run's directory, in place of a new one under --log-dir
+    resume: Path | None = None  # go on with the run in this directory
+    evaluate: Path | None = None  # train nothing: play the policy of this run
+    init_from: Path | None = None  # start from the weights of this run
+    capture_video: bool = False  # save an evaluation episode under videos/ in the run directory
 
-    seed: Whole = 1
-    """seed of the weights, the sampling and the environments"""
-    device: str = "auto"
-    """auto or cpu, which are the same"""
-    num_threads: Annotated[int, Ge(1), Le(1024), "at least 1 and at most 1,024"] | None = None
-    """CPU threads of each rank; None is 1"""
-    exp_name: str = Path(__file__).stem
-    """name of the experiment, used in the run directory's name"""
-    log_dir: str = "runs"
-    """where run directories go"""
-    run_dir: str | None = None
-    """this run's directory, in place of a new name under --log-dir"""
-    resume: str | None = None
-    """go on with the run in this directory"""
-    eval_episodes: Annotated[int, Ge(0), Le(10**6), "a whole number from 0 to a million"] = 10
-    """episodes played after training, or by --evaluate; 0 skips them"""
-    eval_max_steps: Count = 27_000
-    """an evaluation episode is cut off after this many steps"""
-    capture_video: bool = False
-    """save an evaluation episode under videos/ in the run directory"""
-    max_minutes: Positive | None = None
-    """stop cleanly after training for this long"""
-    checkpoint_minutes: NonNegative = 10.0
-    """time between checkpoints"""
+    # Both agents':
+    num_envs: Copies = 8  # environments on each rank
+    num_steps: Count = 256  # steps of each environment in a rollout
+    hidden_size: Annotated[int, Field(ge=1, le=100_000)] = 64  # width of both networks' layers
+    num_hidden_layers: Annotated[int, Field(ge=0, le=1000)] = 2  # tanh layers in each network
+    init_log_std: float = -0.5  # a Gaussian policy's first log standard deviation
+    gamma: Fraction = 0.995  # discount factor; at 0.99, Hopper can settle for diving forward
+    gae_lambda: Fraction = 0.95  # 0 gives one-step errors, 1 gives whole returns
+    learning_rate: Positive = 6e-4  # Adam's: for the value network in TRPO, for both in PPO
+    anneal_lr: bool = True  # lower it linearly, to zero at the last step
+    minibatch_size: Count = 256  # each rank's samples in a step of Adam
+    max_grad_norm: Positive | None = 0.5  # limit on the norm of Adam's gradient
+    ent_coef: NonNegative = 0.0  # weight of the entropy bonus
 
-    _: KW_ONLY
-    auto_resume: bool = False
-    """with --run-dir: start the run, go on with it, or print its result, whichever is due"""
-    track: bool = False
-    """log to Weights & Biases too"""
-    wandb_project_name: str = "plainrl"
-    """the W&B project"""
-    wandb_entity: str | None = None
-    """the W&B team"""
-    env_kwargs: dict[str, pydantic.JsonValue] = field(default_factory=dict, hash=False)
-    """keywords for gym.make, as a JSON object"""
-    env_wrappers: tuple[str, ...] = ()
-    """wrappers for each environment, as module:Name, innermost first"""
-    legacy_env: bool = False
-    """prepare the environment as runs of format 1 did; it is set for those"""
+    # TRPO:
+    max_kl: Positive = 0.02  # limit on the mean KL divergence of a step
+    anneal_kl: bool = True  # lower it linearly, to zero at the last step
+    cg_iterations: Count = 10  # of the conjugate-gradient method
+    cg_damping: NonNegative = 0.1  # added to the diagonal of the Fisher matrix
+    line_search_steps: Count = 10  # step lengths to try
+    line_search_shrink: Fraction = 0.8  # each try is this much of the one before
+    value_epochs: Count = 5  # passes of value regression over each rollout
 
-    rescale_actions: bool = True
-    """the policy's [-1, 1] is mapped to the action bounds; off, its actions are only clipped"""
-    mirror_frames: Count | None = None
-    """for a symmetric body: swap left and right each time that this many environment steps pass"""
-    bonus_weight: NonNegative = 0.0
-    """the environment's info["bonus"], times this, is added to the learner's reward"""
-    bonus_timesteps: Count = 2_000_000
-    """steps over which that weight falls to zero, so that the true reward has the last word"""
-    coached: bool = False
-    """Learning to Run: see obstacles only when near, and get a bonus for a runner's stride"""
+    # PPO:
+    update_epochs: Count = 10  # passes over each rollout
+    clip_coef: Positive = 0.2  # clip range of the probability ratio
+    vf_coef: NonNegative = 0.5  # weight of the value loss
 
-    def __post_init__(self) -> None:
-        check_settings(self)
+    # Shaping:
+    skip_frames: Count = 1  # environment steps for which each action is held; they count as one
+    reward_scale: Positive = 1.0  # the learner's rewards are multiplied by this
+    fail_reward: float = 0.0  # and this is added on termination, but not on a time limit
+    bonus_weight: NonNegative = 0.0  # and so is the environment's info["bonus"], times this
+    bonus_timesteps: Count = 2_000_000  # steps over which that weight falls to zero
+    mirror_frames: Count | None = None  # swap a body's left and right after each so many steps
+    rescale_actions: bool = True  # map the policy's [-1, 1] to the bounds; off, only clip
+
+    # Learning to Run:
+    difficulty: Literal[0, 1, 2] = 2  # 0 is flat, 1 adds obstacles, 2 also weakens the psoas
+    max_obstacles: Annotated[int, Field(ge=0, le=20)] = 3  # obstacles on the track
+    relative_observations: bool = False  # positions relative to the pelvis, and actions in [-1, 1]
+    coached: bool = False  # see obstacles only when near, and get a bonus for a runner's stride
+
+    # Environment:
+    env_kwargs: Keywords = field(default_factory=dict, hash=False)  # for gym.make, as JSON
+    env_wrappers: tuple[str, ...] = ()  # as module:Name, innermost first
+    env_format: Literal[2, 3] = 3  # prepare it as runs of this format did; set for stored runs
+    legacy_env: bool = False  # the same for format 1
+
+    # Run:
+    config: Path | None = None  # a JSON file of settings, such as a run's config.json
+    device: str = "auto"  # auto, cpu, cuda or cuda:N
+    num_threads: Copies | None = None  # CPU threads; by default as many as help
+    exp_name: str = Path(__file__).stem  # used in the run directory's name
+    log_dir: Path = Path("runs")  # where run directories go
+    auto_resume: bool = False  # go on with --run-dir if it holds a run
+    max_minutes: Positive | None = None  # stop cleanly after training for this long
+    checkpoint_minutes: NonNegative = 10.0  # time between checkpoints
+    keep_checkpoints: bool = False  # keep each one's weights under checkpoints/
+    eval_episodes: Annotated[int, Field(ge=0, le=10**6)] = 10  # after training, or by --evaluate
+    eval_max_steps: Count | None = None  # cut one off here; by default at its time limit, or 27,000
+    track: bool = False  # log to Weights & Biases too
+    wandb_project_name: str = "plainrl"  # the W&B project
+    wandb_entity: str | None = None  # the W&B team
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def checked(cls, settings: Any, check: Any) -> Any:
+        with user_error("bad setting", ValidationError):
+            return check(settings)
 
 
+RUN: dict[str, Any] = dict(
+    env_id="LearningToRun-v0",
+    gamma=0.96,
+    total_timesteps=10**12,
+    max_minutes=10 * 24 * 60.0,
+    num_envs=1,
+    minibatch_size=64,
+    anneal_lr=False,
+    anneal_kl=False,
+    rescale_actions=False,
+)
 PRESETS: dict[str, dict[str, Any]] = {
-    "run": dict(
-        env_id="LearningToRun-v0",
-        gamma=0.96,
-        total_timesteps=10**12,
-        max_minutes=10 * 24 * 60.0,
-        num_envs=1,
-        minibatch_size=64,
-        ent_coef=0.0,
-        anneal_lr=False,
-        anneal_kl=False,
-        rescale_actions=False,
-    ),
+    "run": RUN | dict(num_steps=1024, gae_lambda=0.98, max_kl=0.01, learning_rate=1e-3),
+    "run-ppo": RUN | dict(agent="ppo", num_steps=256, update_epochs=4, learning_rate=3e-4),
     "run-fast": dict(
         agent="ppo",
         env_id="LearningToRunFast-v0",
@@ -241,21 +194,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         mirror_frames=32,  # half of the coach's stride
         coached=True,
         bonus_weight=0.06,
-    ),
-}
-# What a preset adds for the chosen agent.
-AGENT_PRESETS: dict[tuple[str, str], dict[str, Any]] = {
-    ("run", "trpo"): dict(
-        num_steps=1024,
-        gae_lambda=0.98,
-        max_kl=0.01,
-        cg_iterations=10,
-        cg_damping=0.1,
-        value_epochs=5,
-        learning_rate=1e-3,
-    ),
-    ("run", "ppo"): dict(
-        num_steps=256, gae_lambda=0.95, clip_coef=0.2, update_epochs=4, learning_rate=3e-4
     ),
 }
 
@@ -293,40 +231,32 @@ def assign(tensors: Sequence[Tensor], vector: Tensor) -> None:
 # ---- Environments ----
 
 
-class Task:
-    """An environment as the learner sees it, which keeps the true score for the logs."""
+def make_env(args: Args, evaluation: bool) -> gym.Env[Array, Array]:
+    """One environment with flat observations and actions, and the learner's shaped reward."""
+    names = "difficulty", "max_obstacles", "relative_observations", "coached"
+    world = {name: x for name in names if (x := getattr(args, name)) != getattr(Args, name)}
+    for name in () if "LearningToRun" in args.env_id else world:
+        raise UserError(f"--{name.replace('_', '-')} is only for LearningToRun-v0")
+    env = adapters.make(
+        args.env_id,
+        args.env_kwargs,
+        args.env_wrappers,
+        render_mode="rgb_array" if evaluation and args.capture_video else None,
+        settings=world,
+        legacy=args.legacy_env,
+        env_format=args.env_format,
+    )
+    if args.mirror_frames:
+        env = Alternate(adapters.flatten(env), args.mirror_frames)
+    env = adapters.Task(adapters.Flat(env, np.float64), args)
+    if isinstance(env.action_space, spaces.Discrete | spaces.MultiDiscrete):
+        return adapters.Choices(env)
+    return adapters.Levers(env, args.rescale_actions)
 
-    def __init__(self, args: Args, render: bool = False) -> None:
-        self.env, self.args = make_env(args, render), args
-        self.close, space = self.env.close, self.env.action_space
-        if not isinstance(space, spaces.Box):
-            raise UserError(f"--env-id {args.env_id} needs Box actions, not {space}")
-        self.obs_size = spaces.flatdim(self.env.observation_space)
-        self.low, self.high = space.low, space.high
-        self.to_bounds = adapters.ActionMap(space, rescales_actions(args), not args.legacy_env)
 
-    def reset(self, seed: int | None = None) -> Array:
-        self.score, self.length = 0.0, 0
-        obs: Array = self.env.reset(seed=seed)[0]
-        return obs
-
-    def step(self, action: Array, args: Args | None = None) -> tuple[Array, float, bool, bool]:
-        """The observation, the shaped reward, and whether it terminated or ran out of time."""
-        args = args or self.args
-        action, total, bonus = self.to_bounds(action), 0.0, 0.0
-        for _ in range(args.skip_frames):
-            obs, reward, terminated, truncated, info = self.env.step(action)
-            total += float(reward)
-            if args.bonus_weight:
-                if "bonus" not in info:
-                    raise UserError('--bonus-weight needs an environment that gives info["bonus"]')
-                bonus += args.bonus_weight * info["bonus"]
-            self.length += 1
-            if terminated or truncated:
-                break
-        self.score += total
-        shaped = total * args.reward_scale + bonus + (args.fail_reward if terminated else 0)
-        return obs, shaped, terminated, truncated
+def make_envs(args: Args, num_envs: int, evaluation: bool = False) -> Envs:
+    with user_error(f"--env-id {args.env_id}", gym.error.Error, ModuleNotFoundError):
+        return adapters.make_envs(partial(make_env, args, evaluation), num_envs)
 
 
 # ---- Network ----
@@ -366,41 +296,47 @@ def mlp(inputs: int, outputs: int, output_gain: float, args: Args) -> nn.Sequent
     return layers.append(layer_init(nn.Linear(inputs, outputs), output_gain))
 
 
-OBS_CLIP = 10.0  # standard deviations
-
-
 class Agent(nn.Module):
-    """A Gaussian policy and a value network. Both read `inputs(obs)`, not raw observations."""
+    """A policy and a value network. The policy is Gaussian, or categorical for discrete actions."""
 
-    def __init__(self, task: Task, args: Args) -> None:
+    def __init__(self, envs: Envs, args: Args, device: torch.device) -> None:
         super().__init__()
-        self.obs_normalizer = Normalizer(task.obs_size)
-        self.return_normalizer = Normalizer()
-        self.actor = mlp(task.obs_size, task.low.size, 0.01, args)
-        self.log_std = nn.Parameter(torch.full((task.low.size,), float(args.init_log_std)))
-        self.critic = mlp(task.obs_size, 1, 1.0, args)  # predicts standardised returns
+        if device.type != "cpu":
+            raise UserError(f"--device {args.device} is not available to this script; use cpu")
+        (obs_size,), (size,) = envs.obs_shape, envs.action_shape
+        self.device, self.options, self.masked = device, envs.num_actions, envs.facts.masked
+        self.obs_normalizer, self.return_normalizer = Normalizer(obs_size), Normalizer()
+        self.actor = mlp(obs_size, size * (self.options or 1), 0.01, args)
+        if not self.options:
+            self.log_std = nn.Parameter(torch.full((size,), args.init_log_std))
+        self.critic = mlp(obs_size, 1, 1.0, args)  # predicts standardised returns
 
     def policy_parameters(self) -> list[nn.Parameter]:
-        return [p for p in (*self.actor.parameters(), self.log_std) if p.requires_grad]
+        weights = [*self.actor.parameters(), *self.parameters(recurse=False)]  # with log_std
+        return [p for p in weights if p.requires_grad]
 
-    def inputs(self, obs: Array) -> Tensor:
-        standardised = self.obs_normalizer.forward(torch.as_tensor(obs).double())
-        return standardised.clamp(-OBS_CLIP, OBS_CLIP)
+    def inputs(self, obs: Tensor) -> Tensor:
+        return self.obs_normalizer.forward(obs).clamp(-10, 10)
+
+    def policy(self, obs: Tensor) -> Distribution:
+        """From (batch, obs_size): a distribution of whole actions, (batch, action_size)."""
+        outputs = self.actor(self.inputs(obs))
+        if not self.options:
+            return Independent(Normal(outputs, self.log_std.exp(), validate_args=False), 1)
+        if self.masked:  # the observation then ends with the legal options
+            outputs = outputs.where(obs[..., -outputs.shape[-1] :] > 0, -1e9)
+        logits = outputs.unflatten(-1, (-1, self.options))
+        return Independent(Categorical(logits=logits, validate_args=False), 1)
 
     @torch.no_grad()
     def values(self, obs: Array) -> Array:
-        standardised: Tensor = self.critic(self.inputs(obs)).squeeze(-1)
+        standardised: Tensor = self.critic(self.inputs(torch.as_tensor(obs))).squeeze(-1)
         return (standardised * self.return_normalizer.std + self.return_normalizer.mean).numpy()
 
     @torch.no_grad()
-    def act(self, obs: Array) -> Array:
-        """The mean actions."""
-        mean: Tensor = self.actor(self.inputs(obs))
-        return mean.numpy()
-
-    def numpy_policy(self, examples: Array | None = None) -> Callable[[Array], Array]:
-        """`act` until the next update: in NumPy if that gives the same, as it is faster."""
-        return in_numpy(self, examples)
+    def act(self, obs: Array | Tensor) -> Tensor:
+        """The most likely actions."""
+        return self.policy(torch.as_tensor(obs)).mode
 
 
 # ---- Buffer ----
@@ -409,21 +345,21 @@ class Agent(nn.Module):
 class Rollout:
     """One rank's rollout. Shapes start with (steps, envs). Observations are raw."""
 
-    def __init__(self, steps: int, envs: int, obs_size: int, action_size: int) -> None:
-        advice = "no room for the rollout; lower --num-steps or --num-envs"
-        with user_error(advice, MemoryError, ValueError):
-            self.obs = np.zeros((steps, envs, obs_size))
-            self.next_obs = np.zeros((steps, envs, obs_size))  # the true last one at an end
-            self.actions = np.zeros((steps, envs, action_size), dtype=np.float32)  # unclipped
-        self.rewards = np.zeros((steps, envs))
-        self.terminated = np.zeros((steps, envs), dtype=bool)
-        self.ended = np.zeros((steps, envs), dtype=bool)
+    def __init__(self, envs: Envs, args: Args) -> None:
+        size = args.num_steps, args.num_envs
+        with user_error("no room for the rollout; lower --num-steps", MemoryError, ValueError):
+            self.obs = np.zeros((*size, *envs.obs_shape))
+            self.next_obs = np.zeros_like(self.obs)  # the true last one at an end
+        kind = np.int64 if envs.num_actions else np.float32
+        self.actions = np.zeros((*size, *envs.action_shape), kind)  # as drawn, before any clipping
+        self.rewards = np.zeros(size)
+        self.terminated, self.ended = np.zeros(size, bool), np.zeros(size, bool)
 
 
 class Batch(NamedTuple):
     """A rollout made ready for learning, one row a step."""
 
-    inputs: Tensor
+    obs: Tensor
     actions: Tensor
     log_probs: Tensor
     advantages: Tensor  # standardised
@@ -445,27 +381,6 @@ def compute_gae(
     for t in reversed(range(len(rewards) - 1)):
         advantages[t] += gamma * lam * ~ended[t] * advantages[t + 1]
     return advantages
-
-
-def gaussian_log_prob(actions: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
-    """Log densities (batch,) of a diagonal Gaussian."""
-    z = (actions - mean) * (-log_std).exp()
-    return -0.5 * z.square().sum(1) - (log_std + 0.5 * math.log(2 * math.pi)).sum()
-
-
-def gaussian_entropy(log_std: Tensor) -> Tensor:
-    return (log_std + 0.5 * math.log(2 * math.pi * math.e)).sum()
-
-
-def gaussian_kl(old_mean: Tensor, old_log_std: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
-    """KL(old ‖ new), averaged over the batch."""
-    spread = ((2 * old_log_std).exp() + (old_mean - mean).square()) / (2 * log_std).exp()
-    return (log_std - old_log_std + 0.5 * (spread - 1)).sum(1).mean()
-
-
-def clipped_policy_loss(ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
-    """Minus the clipped surrogate objective (Schulman et al. 2017, eq. 7)."""
-    return -torch.min(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages).mean()
 
 
 def flat_grad(output: Tensor, parameters: list[nn.Parameter], graph: bool = False) -> Tensor:
@@ -505,35 +420,18 @@ def conjugate_gradient(product: Callable[[Tensor], Tensor], b: Tensor, iteration
 # ---- Collect, update, evaluate ----
 
 
-def collect(
-    tasks: list[Task],
-    obs: Array,
-    agent: Agent,
-    rollout: Rollout,
-    rng: np.random.Generator,
-    args: Args | None = None,
-) -> list[Episode]:
-    """Fill the rollout, playing on from `obs` and updating it. Returns all ranks' episodes."""
+@torch.no_grad()
+def collect(envs: Envs, obs: Array, agent: Agent, rollout: Rollout) -> tuple[Array, list[Episode]]:
+    """Play on from `obs` to fill the rollout. Returns the next `obs` and the finished episodes."""
     episodes = []
-    with failing_together():
-        act = agent.numpy_policy(examples=rollout.obs)
-        std = agent.log_std.detach().exp().numpy()
-        noise = rng.normal(0, std, rollout.actions.shape).astype(np.float32)
-        for t in range(len(rollout.obs)):
-            check_finite(observation=obs)
-            rollout.obs[t] = obs
-            rollout.actions[t] = act(obs) + noise[t]
-            for i, task in enumerate(tasks):
-                obs[i], reward, terminated, truncated = task.step(rollout.actions[t, i], args)
-                rollout.next_obs[t, i], rollout.rewards[t, i] = obs[i], reward
-                rollout.terminated[t, i], rollout.ended[t, i] = terminated, terminated or truncated
-                if terminated or truncated:
-                    # A step of its own for each episode: TensorBoard shows one point a step.
-                    step = (t * len(tasks) + i) * world().size + world().rank + 1
-                    episodes.append((step, task.score, task.length))
-                    obs[i] = task.reset()
-        check_finite(observation=rollout.next_obs, reward=rollout.rewards)
-    return sorted(world().allreduce(episodes))
+    for t in range(len(rollout.obs)):
+        rollout.obs[t] = obs
+        rollout.actions[t] = agent.policy(torch.from_numpy(obs)).sample().numpy()
+        obs, rollout.rewards[t], terminated, truncated, info = envs.step(rollout.actions[t])
+        rollout.terminated[t], rollout.ended[t] = terminated, terminated | truncated
+        rollout.next_obs[t] = info["next_obs"]
+        episodes += info["episodes"]
+    return obs, episodes
 
 
 def estimate_advantages(agent: Agent, rollout: Rollout, args: Args) -> tuple[Tensor, Tensor]:
@@ -554,37 +452,30 @@ def standardised_batch(
     mean, var = all_moments(advantages)
     advantages = ((advantages - mean) / (var.sqrt() + 1e-8)).float()
     agent.return_normalizer.update(returns)
-
-    inputs = agent.inputs(rollout.obs).flatten(0, 1)
-    actions = torch.from_numpy(rollout.actions).flatten(0, 1)
-    log_probs = gaussian_log_prob(actions, agent.actor(inputs), agent.log_std)
-    return Batch(inputs, actions, log_probs, advantages, agent.return_normalizer(returns))
-
-
-def probability_ratio(mean: Tensor, log_std: Tensor, batch: Batch) -> Tensor:
-    return (gaussian_log_prob(batch.actions, mean, log_std) - batch.log_probs).exp()
+    obs, actions = (torch.from_numpy(x).flatten(0, 1) for x in (rollout.obs, rollout.actions))
+    log_probs = agent.policy(obs).log_prob(actions)
+    return Batch(obs, actions, log_probs, advantages, agent.return_normalizer(returns))
 
 
 def value_loss(agent: Agent, batch: Batch) -> Tensor:
-    return nn.functional.mse_loss(agent.critic(batch.inputs).squeeze(1), batch.targets)
+    return nn.functional.mse_loss(agent.critic(agent.inputs(batch.obs)).squeeze(1), batch.targets)
 
 
 def trpo_step(agent: Agent, batch: Batch, max_kl: float, args: Args) -> float:
     """A natural-gradient step within the KL limit. Returns the fraction of the full step taken."""
     parameters = agent.policy_parameters()
-    old_parameters = parameters_to_vector(parameters).detach()
-    old_mean, old_log_std = agent.actor(batch.inputs).detach(), agent.log_std.detach().clone()
+    with torch.no_grad():
+        old_parameters, old_policy = parameters_to_vector(parameters), agent.policy(batch.obs)
 
     def surrogate_and_kl() -> tuple[Tensor, Tensor]:
-        mean = agent.actor(batch.inputs)
-        surrogate = (probability_ratio(mean, agent.log_std, batch) * batch.advantages).mean()
-        bonus = args.ent_coef * gaussian_entropy(agent.log_std)
-        return surrogate + bonus, gaussian_kl(old_mean, old_log_std, mean, agent.log_std)
+        policy = agent.policy(batch.obs)
+        ratio = (policy.log_prob(batch.actions) - batch.log_probs).exp()
+        surrogate = ratio * batch.advantages + args.ent_coef * policy.entropy()
+        return surrogate.mean(), kl_divergence(old_policy, policy).mean()
 
     surrogate, kl = surrogate_and_kl()
     before = all_mean(surrogate)
     gradient = all_mean(flat_grad(surrogate, parameters))
-    check_finite(gradient=gradient.numpy())
     fisher = fisher_product(kl, parameters, args.cg_damping)
     direction = conjugate_gradient(fisher, gradient, args.cg_iterations)
     # The length at which the KL's quadratic model, half of sᵀFs, meets the limit.
@@ -602,97 +493,67 @@ def trpo_step(agent: Agent, batch: Batch, max_kl: float, args: Args) -> float:
 
 
 def ppo_loss(agent: Agent, batch: Batch, args: Args) -> Tensor:
-    """Schulman et al. 2017, eq. 9."""
-    ratio = probability_ratio(agent.actor(batch.inputs), agent.log_std, batch)
-    loss = clipped_policy_loss(ratio, batch.advantages, args.clip_coef)
+    """Schulman et al. 2017, eq. 7 and 9."""
+    policy = agent.policy(batch.obs)
+    ratio = (policy.log_prob(batch.actions) - batch.log_probs).exp()
+    clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
+    loss = -torch.min(ratio * batch.advantages, clipped_ratio * batch.advantages).mean()
     if args.ent_coef:
-        loss = loss - args.ent_coef * gaussian_entropy(agent.log_std)
+        loss = loss - args.ent_coef * policy.entropy().mean()
     return loss + args.vf_coef * value_loss(agent, batch)
 
 
 def descend(
-    loss_of: Callable[[Batch], Tensor],
-    optimizer: torch.optim.Optimizer,
-    batch: Batch,
-    epochs: int,
-    rng: np.random.Generator,
-    args: Args,
+    loss_of: Callable[[Batch], Tensor], optimizer: Optimizer, batch: Batch, epochs: int, args: Args
 ) -> None:
     """Minibatch steps of the optimiser, with each gradient averaged over the ranks."""
-    parameters = weights_of(optimizer)
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
     for _ in range(epochs):
-        order = torch.from_numpy(rng.permutation(len(batch.inputs)))
-        for indices in order.split(args.minibatch_size):
+        for indices in torch.randperm(len(batch.obs)).split(args.minibatch_size):
             loss = loss_of(Batch._make(column.index_select(0, indices) for column in batch))
             optimizer.zero_grad()
             loss.backward()
             average_gradients(parameters)
-            clip_gradients(parameters, args.max_grad_norm)
+            if args.max_grad_norm:
+                clip_grad_norm_(parameters, args.max_grad_norm)
             optimizer.step()
 
 
 def update_agent(
-    agent: Agent,
-    optimizer: torch.optim.Optimizer,
-    batch: Batch,
-    max_kl: float,
-    rng: np.random.Generator,
-    args: Args,
+    agent: Agent, optimizer: Optimizer, batch: Batch, max_kl: float, args: Args
 ) -> dict[str, float]:
     """Learn from all ranks' batches. Returns metrics, of the whole batch after the update."""
-    old_mean, old_log_std = agent.actor(batch.inputs).detach(), agent.log_std.detach().clone()
-    metrics = {}
+    with torch.no_grad():
+        old_policy, metrics = agent.policy(batch.obs), {}
     if args.agent == "trpo":
         metrics["losses/step_share"] = trpo_step(agent, batch, max_kl, args)
-        descend(lambda b: value_loss(agent, b), optimizer, batch, args.value_epochs, rng, args)
+        descend(partial(value_loss, agent), optimizer, batch, args.value_epochs, args)
     else:
-        descend(lambda b: ppo_loss(agent, b, args), optimizer, batch, args.update_epochs, rng, args)
+        descend(partial(ppo_loss, agent, args=args), optimizer, batch, args.update_epochs, args)
 
     with torch.no_grad():
-        mean = agent.actor(batch.inputs)
-        ratio = probability_ratio(mean, agent.log_std, batch)
-        own = {
-            "losses/policy_loss": -(ratio * batch.advantages).mean(),
-            "losses/value_loss": value_loss(agent, batch),
-            "losses/entropy": gaussian_entropy(agent.log_std),
-            "losses/kl_mean": gaussian_kl(old_mean, old_log_std, mean, agent.log_std),
-        }
-    return metrics | {name: all_mean(value).item() for name, value in own.items()}
+        policy = agent.policy(batch.obs)
+        ratio = (policy.log_prob(batch.actions) - batch.log_probs).exp()
+        own = dict(policy_loss=-ratio * batch.advantages, value_loss=value_loss(agent, batch))
+        own |= dict(entropy=policy.entropy(), kl_mean=kl_divergence(old_policy, policy))
+        own["loss"] = own["policy_loss"] + args.vf_coef * own["value_loss"]
+    return metrics | {f"losses/{name}": all_mean(x.mean()).item() for name, x in own.items()}
 
 
-def set_learning_rate(optimizer: torch.optim.Optimizer, args: Args, step: int) -> float:
-    """Give the optimiser this step's rate, and return its first group's.
-
-    Each parameter group keeps its ratio to --learning-rate. One that a scheduler of
-    `torch.optim.lr_scheduler` drives is left to it.
-    """
+def set_learning_rate(optimizer: Optimizer, args: Args, step: int) -> None:
     fraction_remaining = 1 - step / args.total_timesteps if args.anneal_lr else 1
     for group in optimizer.param_groups:
-        ratio = group.setdefault("lr_ratio", group["lr"] / args.learning_rate)
-        if "initial_lr" not in group:
-            group["lr"] = ratio * args.learning_rate * fraction_remaining
-    return float(optimizer.param_groups[0]["lr"])
+        if "lr_ratio" in group:  # to --learning-rate; `Run` sets it, unless it has a scheduler
+            group["lr"] = group["lr_ratio"] * args.learning_rate * fraction_remaining
 
 
-def evaluate(agent: Agent, args: Args, directory: Path) -> list[tuple[float, int]]:
-    """The return and length of whole episodes, playing the mean. The ranks divide them up."""
-    episodes = []
-    seeds = derive_seeds(args.seed, "evaluation", args.eval_episodes)
-    for index in range(world().rank, len(seeds), world().size):
-        seed_globals(args.seed, f"evaluation {index}")
-        recorded = args.capture_video and index == 0
-        with closing(Task(args, render=recorded)) as task:
-            fps = task.env.metadata.get("render_fps", 30) / args.skip_frames
-            obs, ended = task.reset(seeds[index]), False
-            with recording(directory if recorded else None, fps) as video:
-                while not ended and task.length < args.eval_max_steps:
-                    if video:
-                        video.append_data(task.env.render())
-                    obs, reward, terminated, truncated = task.step(agent.act(obs[None])[0])
-                    check_finite(observation=obs, reward=reward)
-                    ended = terminated or truncated
-        episodes.append((index, (task.score, task.length)))
-    return [episode for _, episode in sorted(world().allreduce(episodes))]
+def evaluate(agent: Agent, envs: Envs, args: Args, directory: Path | None = None) -> list[Outcome]:
+    """Whole episodes of the most likely actions, on this rank alone. Training is not disturbed."""
+    with examination(envs, args, directory) as exam:
+        for obs in exam.episodes():
+            while exam.playing:
+                obs = exam.step(agent.act(obs))
+    return exam.outcomes
 
 
 # ---- Training ----
@@ -700,163 +561,53 @@ def evaluate(agent: Agent, args: Args, directory: Path) -> list[tuple[float, int
 
 def train(args: Args) -> dict[str, Any]:
     """Train, evaluate, and return what is written to result.json. All ranks call this."""
-    args = agree_on_settings(args)
-    set_up_torch(args)
-    with closing(Task(args)) as task:
-        agent = Agent(task, args)
-    if args.init_from and not args.resume and world().rank == 0:
-        start_from(Path(args.init_from), agent)
-    learned = agent.critic if args.agent == "trpo" else agent
-    optimizer = torch.optim.Adam(learned.parameters(), args.learning_rate, eps=1e-5, fused=True)
-    rollout = Rollout(args.num_steps, args.num_envs, task.obs_size, task.low.size)
-    tasks = [Task(args) for _ in range(args.num_envs)]
+    with redirect_stderr(sys.stderr if world().rank == 0 else None):  # one of them says it
+        args, device = set_up(args)
+    with closing(make_envs(args, args.num_envs)) as envs:
+        agent, rollout = Agent(envs, args, device), Rollout(envs, args)
+        if args.init_from and not args.resume and world().rank == 0:
+            load_agent(args.init_from, agent, envs, args)
+        learned = agent.critic if args.agent == "trpo" else agent
+        optimizer = Adam(learned.parameters(), args.learning_rate, eps=1e-5, fused=True)
 
-    with (
-        closing_all(tasks) as open_tasks,
-        shared_run(args, agent=agent, optimizer=optimizer) as run,
-    ):
-        purpose = f"training from {run.step} on rank {world().rank}"
-        rng_seed, *seeds = derive_seeds(args.seed, purpose, 1 + args.num_envs)
-        rng = np.random.default_rng(rng_seed)
-        obs = np.array([task.reset(s) for task, s in zip(tasks, seeds, strict=True)], dtype=float)
-        while all_continue(run):
-            learning_rate = set_learning_rate(optimizer, args, run.step)
-            fraction_remaining = 1 - run.step / args.total_timesteps
-            max_kl = args.max_kl * (fraction_remaining if args.anneal_kl else 1)
-            bonus_weight = args.bonus_weight * max(0, 1 - run.step / args.bonus_timesteps)
+        with shared_run(args, envs=envs, agent=agent, optimizer=optimizer) as run:
+            purpose = f"training from {run.step} on rank {world().rank}"
+            obs, _ = envs.reset(seed=derive_seeds(args.seed, purpose, args.num_envs))
+            while all_continue(run):
+                set_learning_rate(optimizer, args, run.step)
+                max_kl = args.max_kl * (1 - args.anneal_kl * run.step / args.total_timesteps)
+                bonus_weight = args.bonus_weight * max(0, 1 - run.step / args.bonus_timesteps)
+                envs.set_attr("shaping", replace(args, bonus_weight=bonus_weight))
 
-            shaping = replace(args, bonus_weight=bonus_weight)
-            episodes = collect(tasks, obs, agent, rollout, rng, shaping)
-            advantages, returns = estimate_advantages(agent, rollout, args)
-            batch = standardised_batch(agent, rollout, advantages, returns)
-            metrics = update_agent(agent, optimizer, batch, max_kl, rng, args)
-            # Only now, so that the update saw each observation just as the acting policy did.
-            agent.obs_normalizer.update(torch.from_numpy(rollout.obs).flatten(0, 1))
+                with failing_together():
+                    obs, episodes = collect(envs, obs, agent, rollout)
+                advantages, returns = estimate_advantages(agent, rollout, args)
+                batch = standardised_batch(agent, rollout, advantages, returns)
+                metrics = update_agent(agent, optimizer, batch, max_kl, args)
+                # Only now, so that the update saw each observation just as the acting policy did.
+                agent.obs_normalizer.update(batch.obs)
 
-            check_agreement(agent)
-            run.advance(args.num_steps * args.num_envs * world().size, episodes)
-            run.log(metrics | {"charts/learning_rate": learning_rate})
-        open_tasks.close()  # before the evaluation opens its own
-        return finish_together(run, lambda: evaluate(agent, args, run.dir))
+                check_agreement(agent)
+                run.advance(len(batch.obs) * world().size, all_episodes(episodes))
+                run.log(metrics)
+            return dict(world().bcast(run.finish(lambda: evaluate(agent, envs, args, run.dir))))
 
 
 # ---- The algorithm ends here. The rest sets up the machine and keeps the run directory. ----
 
-
-def make_env(args: Args, render: bool = False) -> gym.Env[Array, Array]:
-    names = "difficulty", "max_obstacles", "relative_observations", "coached"
-    changed = {n: getattr(args, n) for n in names if getattr(args, n) != getattr(Args, n)}
-    if "LearningToRun" in args.env_id:
-        changed |= {name: getattr(args, name) for name in names if name != "coached"}
-    elif changed:
-        raise UserError(f"{flag(next(iter(changed)))} is only for LearningToRun-v0")
-    with user_error(f"--env-id {args.env_id}", gym.error.Error, ModuleNotFoundError):
-        env = adapters.make(
-            args.env_id,
-            args.env_kwargs,
-            args.env_wrappers,
-            render_mode="rgb_array" if render else None,
-            settings=changed,
-            legacy=args.legacy_env,
-        )
-        env = adapters.flatten(env)
-        return Alternate(env, args.mirror_frames) if args.mirror_frames else env
+SMALL_NETWORK, USEFUL_THREADS = True, 1  # what --device auto and --num-threads go by
+WITH_WEIGHTS: tuple[str, ...] = "hidden_size", "num_hidden_layers", "rescale_actions"  # --init-from
+WITH_WEIGHTS += "mirror_frames", "relative_observations"  # takes these
 
 
-def closing_all(tasks: list[Task]) -> ExitStack:
-    stack = ExitStack()
-    for task in tasks:
-        stack.callback(task.close)
-    return stack
-
-
-def rescales_actions(args: Args) -> bool:
-    return args.rescale_actions and not args.legacy_env
-
-
-def derive_seeds(seed: int, purpose: str, count: int) -> list[int]:
-    """Seeds for one purpose. With `seed + i`, runs 1 and 2 would share all but one of theirs."""
-    sequence = np.random.SeedSequence(seed, spawn_key=tuple(purpose.encode()))
-    return [int(word) >> 1 for word in sequence.generate_state(count)]  # fits a signed 32-bit int
-
-
-def in_numpy(agent: Agent, examples: Array | None = None) -> Callable[[Array], Array]:
-    """`agent.act` in NumPy: on one observation, torch's overhead takes as long as the physics.
-
-    It is made for one rollout, and first compared with `agent.act`, on the `examples` and on
-    random observations. If an edit has made the two differ, `agent.act` itself is returned.
-    """
-
-    def convert(layer: nn.Module) -> Callable[[Array], Array]:
-        if type(layer) is nn.Linear and layer.bias is not None:
-            weight, bias = layer.weight.detach().numpy().T, layer.bias.detach().numpy()
-            return lambda x: x @ weight + bias
-        if type(layer) is nn.Tanh:
-            return np.tanh
-        return lambda x: layer(torch.from_numpy(x)).detach().numpy()
-
-    def act(obs: Array) -> Array:
-        x: Array = np.minimum(np.maximum((obs - mean) / std, -OBS_CLIP), OBS_CLIP, dtype="f")
-        for layer in layers:
-            x = layer(x)
-        return x
-
-    with suppress(Exception):  # the edit has changed the shapes, or the parts
-        mean, std = agent.obs_normalizer.mean.numpy(), agent.obs_normalizer.std.numpy()
-        layers = [convert(layer) for layer in agent.actor]
-        spreads = np.geomspace(0.1, 100, 32)[:, None]
-        trial = mean + std * spreads * np.random.default_rng(0).normal(size=(32, len(mean)))
-        if examples is not None:
-            trial = np.vstack([trial, examples.reshape(-1, len(mean))[::16]])
-        expected = agent.act(trial)
-        found = act(trial[:, None])[:, 0]  # row by row: a large product would wake NumPy's threads
-        if np.abs(found - expected).max() <= 1e-4 * np.abs(expected).max():
-            return act
-    notify_once("notice: acting in torch, since the faster NumPy copy does not match this agent")
-    return agent.act
-
-
-@cache
-def notify_once(message: str) -> None:
-    if world().rank == 0:
-        notify(message)
-
-
-def clip_gradients(parameters: list[Tensor], max_norm: float | None) -> None:
-    """`clip_grad_norm_`, whose general checks cost as much as a small network's backward pass."""
-    gradients = [p.grad for p in parameters if p.grad is not None]
-    norm = math.hypot(*torch.stack(torch._foreach_norm(gradients)).tolist())
-    if not math.isfinite(norm):
-        raise FloatingPointError("non-finite loss or gradient")
-    if max_norm and norm > max_norm:
-        torch._foreach_mul_(gradients, max_norm / norm)
-
-
-def weights_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    return [weights for group in optimizer.param_groups for weights in group["params"]]
-
-
-def check_finite(**values: Any) -> None:
-    for name, value in values.items():
-        if not np.isfinite(value).all():
-            raise FloatingPointError(f"non-finite {name}")
-
-
-def set_up_torch(args: Args) -> None:
-    """Seed and tune this process."""
-    if args.device not in ("auto", "cpu"):
-        raise UserError(f"--device {args.device} is not available to this script; use cpu")
-    torch.set_num_threads(args.num_threads or 1)  # more would fight the other ranks for cores
-    if args.capture_video and args.eval_episodes and world().rank == 0:  # fail now, not at the end
-        advice = "--capture-video cannot draw; with no screen, set MUJOCO_GL to egl or osmesa"
-        with closing(Task(args, render=True)) as task, user_error(advice, Exception):
-            task.reset()
-            task.env.render()
-    torch.manual_seed(args.seed)
-    seed_globals(args.seed, f"set-up on rank {world().rank}")
-
-
-# ---- Keeping the ranks together ----
+def load_agent(directory: Path, agent: Agent, envs: Envs, args: Args) -> int:
+    """Load the policy that a saved run plays, and return the run's steps."""
+    step = int(load_checkpoint(directory / "checkpoint.pt", agent=agent, envs=envs)["global_step"])
+    # An input that never varied there, like the obstacle on a flat track, still has its random
+    # first weights. Zero ones give the same policy, and no shock when the input comes alive.
+    for network in (agent.actor, agent.critic) if directory == args.init_from else ():
+        next(network.parameters()).data[:, agent.obs_normalizer.var < 1e-12] = 0
+    return step
 
 
 @cache
@@ -878,38 +629,30 @@ def world() -> Any:
     return communicator
 
 
-def agree_on_settings(args: Args) -> Args:
-    """Only rank 0 reads the files of a run that is resumed, or started from."""
-    if world().rank == 0:
-        args = with_saved_settings(args)
-        config = Path(args.init_from or "", "config.json")
-        if args.init_from and not args.resume and config.exists():  # its actions keep their scale
-            source = read_config(config)
-            rescaled = source.get("rescale_actions", True) and not source.get("legacy_env")
-            args = replace(args, rescale_actions=rescaled)
-    return replace(args, **world().bcast(asdict(args)))
-
-
 @contextmanager
-def shared_run(args: Args, **parts: Any) -> Iterator["Run | Follower"]:
-    """Rank 0's `Run`, or another rank's stand-in, with the same step and `parts` on all."""
-    with Run(args, **parts) if world().rank == 0 else Follower() as run:
-        run.step = broadcast(run.step, *parts.values())
-        purpose = f"globals from {run.step} on rank {world().rank}"
-        seed_globals(args.seed, purpose)
-        torch.manual_seed(derive_seeds(args.seed, purpose, 1)[0])
+def shared_run(args: Args, **parts: Any) -> Iterator[Any]:
+    """Rank 0's `Run`, or another rank's stand-in, with rank 0's step and `parts` on all."""
+    run: Any = Run(args, **parts) if world().rank == 0 else Follower()
+    run.history[-1]["ranks"] = world().size
+    with run if world().rank == 0 else catch_stops(run):
+        run.step, states = world().bcast((run.step, states_of(parts)))
+        for name, part in parts.items():
+            part.load_state_dict(states[name])
+        seed_everything(args.seed, f"training from {run.step} on rank {world().rank}")
         yield run
 
 
-def broadcast(step: int, *parts: Any) -> int:
-    """Give all ranks rank 0's `parts`, and return its `step`. Only rank 0 needs the files."""
-    step, states = world().bcast(step), world().bcast([part.state_dict() for part in parts])
-    for part, state in zip(parts, states, strict=True):
-        part.load_state_dict(state)
-    return int(step)
+class Follower:
+    """Stands in for `Run` on the ranks that write nothing."""
+
+    step, signal, history = 0, 0, [dict[str, Any]()]
+    continues = log = finish = lambda *_: True
+
+    def advance(self, steps: int, _episodes: list[Episode]) -> None:
+        self.step += steps
 
 
-def all_continue(run: "Run | Follower") -> bool:
+def all_continue(run: Any) -> bool:
     """Rank 0 decides, but a signal to any rank stops them all, after the same update."""
     votes, signals = zip(*world().allgather((run.continues(), run.signal)), strict=True)
     if any(signals):
@@ -917,22 +660,11 @@ def all_continue(run: "Run | Follower") -> bool:
     return all(votes) and not any(signals)
 
 
-def finish_together(
-    run: "Run | Follower", evaluate: Callable[[], list[tuple[float, int]]]
-) -> dict[str, Any]:
-    """Rank 0 ends the run. The others wait for its word: to evaluate with it, or the result."""
-
-    def summon_and_evaluate() -> list[tuple[float, int]]:
-        world().bcast(None)
-        return evaluate()
-
-    if isinstance(run, Run):
-        return dict(world().bcast(run.finish(summon_and_evaluate)))
-    result = world().bcast(None)
-    if result is None:
-        run.finish(evaluate)
-        result = world().bcast(None)
-    return dict(result)
+def all_episodes(own: list[Episode]) -> list[Episode]:
+    """Every rank's, each on a step of its own."""
+    size, rank = world().size, world().rank
+    spread = [episode._replace(step=(episode.step - 1) * size + rank + 1) for episode in own]
+    return sorted(world().allreduce(spread))
 
 
 @contextmanager
@@ -948,151 +680,18 @@ def failing_together() -> Iterator[None]:
 
 
 def check_agreement(agent: nn.Module) -> None:
-    checksum = zlib.crc32(b"".join(t.numpy().tobytes() for t in agent.state_dict().values()))
-    if len(set(world().allgather(checksum))) > 1:
+    weights = b"".join(tensor.numpy().tobytes() for tensor in agent.state_dict().values())
+    if len(set(world().allgather(sha256(weights).digest()))) > 1:
         raise RuntimeError("the ranks' weights differ: an update used data that was not averaged")
 
 
-def end_all_ranks(status: Any) -> NoReturn:
-    """After a failure, the other ranks would wait for this one for ever."""
-    if world().size > 1:
-        CONSOLE.flush()
-        world().Abort(status)
-    sys.exit(status)
+# ---- Run directory and command line: the same in every script ----
 
-
-class Follower:
-    """Stands in for `Run` on the ranks that write nothing."""
-
-    step, signal, dir = 0, 0, Path()
-
-    def __enter__(self) -> Self:
-        self.handlers = catch_stops(self.on_signal)
-        return self
-
-    def on_signal(self, number: int, _frame: object) -> None:
-        self.signal = number
-
-    def continues(self) -> bool:
-        return True
-
-    def advance(self, steps: int, _episodes: list[Episode]) -> None:
-        self.step += steps
-
-    def log(self, _scalars: dict[str, float]) -> None:
-        pass
-
-    def __exit__(self, *_details: object) -> None:
-        for number, handler in self.handlers.items():
-            signal.signal(number, handler)
-
-    def finish(self, evaluate: Callable[[], object]) -> None:
-        evaluate()
-
-
-# ---- Saved policies ----
-
-
-def start_from(directory: Path, agent: Agent) -> None:
-    """Take over a saved run's networks and normalisers."""
-    load_checkpoint(directory / "checkpoint.pt", agent=agent)
-    # An input that never varied there, like the obstacle on a flat track, still has its random
-    # first weights. Zero ones give the same policy, and no shock when the input comes alive.
-    for network in (agent.actor, agent.critic):
-        next(network.parameters()).data[:, agent.obs_normalizer.var < 1e-12] = 0
-
-
-def evaluate_saved(directory: Path, args: Args) -> dict[str, Any]:
-    """Play the policy of a saved run, and return the result. All ranks call this."""
-    set_up_torch(args)
-    with closing(Task(args)) as task:
-        agent = Agent(task, args)
-    first, path = world().rank == 0, directory / "checkpoint.pt"
-    step = broadcast(load_checkpoint(path, agent=agent)["global_step"] if first else 0, agent)
-    if first:
-        note_changes(directory, args)
-    return make_result(step, evaluate(agent, args, directory))
-
-
-class SavedPolicy(nn.Module):
-    """A run's policy, for `plainrl export`: from flat observations to the environment's actions."""
-
-    expects = "float32 (batch, n): observations, flattened by gymnasium.spaces.flatten"
-
-    def __init__(self, directory: Path, args: Args) -> None:
-        super().__init__()
-        with closing(Task(args)) as task:
-            self.agent, self.to_bounds = Agent(task, args), task.to_bounds
-        load_checkpoint(directory / "checkpoint.pt", agent=self.agent)
-        self.observation_space, self.action_space = adapters.own_spaces(task.env)
-        self.example = torch.zeros(2, task.obs_size)
-        if args.skip_frames > 1:
-            self.expects += f"; hold each action for {args.skip_frames} steps"
-        if args.mirror_frames:
-            self.expects += f"; play in environments.symmetry.Alternate(env, {args.mirror_frames})"
-
-    def forward(self, obs: Tensor) -> Tensor:
-        bounds, as_tensor = self.to_bounds, partial(torch.tensor, dtype=torch.float64)
-        mean = self.agent.actor(self.agent.inputs(obs))  # type: ignore[arg-type]
-        mean = mean.reshape(obs.shape[0], *bounds.low.shape).double()
-        actions: Tensor = as_tensor(bounds.centre) + as_tensor(bounds.radius) * mean
-        actions = actions.maximum(as_tensor(bounds.low)).minimum(as_tensor(bounds.high))
-        return actions.round().long() if bounds.whole else actions.float()
-
-
-def saved_policy(directory: Path, args: Args) -> nn.Module:
-    return SavedPolicy(directory, args).eval()
-
-
-# ---- Earlier names, which `train` does not call ----
-
-
-def make_batch(agent: Agent, rollout: Rollout, args: Args) -> Batch:
-    return standardised_batch(agent, rollout, *estimate_advantages(agent, rollout, args))
-
-
-def update(
-    agent: Agent,
-    optimizer: torch.optim.Optimizer,
-    rollout: Rollout,
-    left: float,
-    rng: np.random.Generator,
-    args: Args,
-) -> dict[str, float]:
-    """All that `train` does with a rollout, with the fraction `left` of the run to go."""
-    rate = args.learning_rate * (left if args.anneal_lr else 1)
-    for group in optimizer.param_groups:
-        group["lr"] = rate * group.setdefault("lr_ratio", group["lr"] / optimizer.defaults["lr"])
-    max_kl = args.max_kl * (left if args.anneal_kl else 1)
-    metrics = update_agent(agent, optimizer, make_batch(agent, rollout, args), max_kl, rng, args)
-    agent.obs_normalizer.update(torch.from_numpy(rollout.obs).flatten(0, 1))
-    return metrics | {"charts/learning_rate": rate}
-
-
-# ---- What the bookkeeping needs to know of this script ----
-
-PACKAGES = ("torch", "numpy", "gymnasium", "mujoco", "mpi4py")  # whose versions the result gives
-NEVER_RESTORED = ("resume", "evaluate", "config", "preset", "run_dir", "device", "auto_resume")
-MIGRATIONS: dict[int, Callable[[dict[str, Any], dict[str, Any]], None]] = {}
-
-
-def run_details(args: Args) -> dict[str, Any]:
-    """For run.json."""
-    return {"ranks": world().size}
-
-
-def preset_settings(name: str, settings: dict[str, Any], argv: list[str] | None) -> dict[str, Any]:
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--agent", nargs="?", default=settings.get("agent", Args.agent))
-    agent = parser.parse_known_args(argv)[0].agent
-    return AGENT_PRESETS.get((name, agent), {}) | PRESETS[name]
-
-
-# ---- Run directory: the same in every script ----
-
-FORMAT_VERSION = 2
 SOURCE = Path(__file__).read_bytes()  # as imported: people go on editing while it runs
-STOPS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")]
+# These are never taken from a file. The private ones are taken from a run only to resume it.
+TYPED = {"resume", "auto_resume", "evaluate", "config", "run_dir", "device", "initial_peers"}
+PRIVATE = {"exp_name", "log_dir", "max_minutes", "track", "wandb_project_name", "wandb_entity"}
+PRIVATE |= {"host_maddrs", "announce_maddrs", "client_mode"}
 
 
 class UserError(Exception):
@@ -1104,575 +703,453 @@ def user_error(advice: str, *kinds: type[Exception]) -> Iterator[None]:
     try:
         yield
     except kinds as error:
-        cause = " ".join(str(error).split())[:300] or type(error).__name__
-        raise UserError(f"{advice} ({cause})") from error
+        fault = error.errors()[0] if isinstance(error, ValidationError) else None
+        cause = f"--{fault['loc'][0]}: {fault['msg']}".replace("_", "-") if fault else str(error)
+        raise UserError(f"{advice}: {' '.join(cause.split())[:400]}") from error
 
 
-class Console:
-    """Standard error. If that is closed, or Ctrl-C has ended `tee`, the run must still be saved."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(sys.stderr, name)
-
-    def write(self, text: str = "") -> None:
-        try:
-            sys.stderr.write(text)
-            sys.stderr.flush()
-        except (AttributeError, OSError, ValueError):
-            sys.stderr = io.StringIO()
-
-    flush = write
+def notify(text: str, end: str = "\n") -> None:
+    try:
+        print(text, end=end, file=sys.stderr or io.StringIO(), flush=True)
+    except (OSError, ValueError):  # it is closed, or Ctrl-C has ended `tee`: go on in silence
+        sys.stderr = io.StringIO()
 
 
-CONSOLE: Any = Console()
-notify = partial(tqdm.write, file=CONSOLE)  # prints a line above the progress bar
+CONSOLE = SimpleNamespace(write=partial(notify, end=""))
+PAUSE = 0.5 if os.isatty(2) else 30  # seconds between lines of progress
+progress: Any = partial(tqdm, file=CONSOLE, mininterval=PAUSE, miniters=0, unit="step")
 
 
-class Run:
-    """The run directory, progress bar and stop conditions.
+def set_up(args: Args) -> tuple[Args, torch.device]:
+    """Settle the settings, then tune and seed this process."""
+    if not isinstance(args, Settled):  # from Python: what differs from its default counts as typed
+        defaults = vars(Args(env_id=args.env_id)) | {"env_id": Args.env_id}
+        args = settle({name: x for name, x in vars(args).items() if x != defaults[name]})
+    name = args.device.replace("auto", "cpu" if SMALL_NETWORK else "cuda")
+    why = " (no GPU: the network is small)" if args.device == "auto" and SMALL_NETWORK else ""
+    try:
+        torch.ones(1, device=name).add(1).item()  # a GPU can be there, and still lack kernels
+    except Exception as error:
+        name, why = "cpu", f" (no GPU: {str(error).splitlines()[0]}; see the README)"
+        if args.device != "auto":
+            raise UserError(f"--device {args.device} does not work; use cpu{why}") from error
+    device, cores = torch.device(name), min(torch.get_num_threads(), joblib.cpu_count())
+    torch.set_num_threads(threads := args.num_threads or min(cores, USEFUL_THREADS))
+    notify(f"device {name}, precision {precision(args, device)}, threads {threads}{why}")
+    if platform.libc_ver()[0] == "glibc":  # keep freed activations, or the kernel zeroes them anew
+        ctypes.CDLL(None).mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD
+        ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
+    if args.capture_video and args.eval_episodes:  # fail now, not at the end
+        adapters.check_drawing(make_envs(args, 1, evaluation=True))
+    seed_everything(args.seed, "set-up")
+    return args, device
 
-    `parts` are what a checkpoint holds: anything with `state_dict` and `load_state_dict`.
-    A resumed run changes no file until it has made an update.
-    """
+
+def precision(args: Args, device: torch.device) -> str:
+    """A CPU without bfloat16 instructions emulates them slowly, and a GPU has time to spare."""
+    native = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
+    best = "bfloat16" if native else "float32"
+    return str(getattr(args, "precision", "float32")).replace("auto", best)
+
+
+def seed_everything(seed: int, purpose: str) -> None:
+    adapters.seed_globals(seed, purpose)
+    torch.manual_seed(derive_seeds(seed, f"torch for {purpose}", 1)[0])
+
+
+@contextmanager
+def examination(
+    envs: Envs, args: Args, directory: Path | None, purpose: str = "evaluation"
+) -> Iterator[adapters.Exam]:
+    """Episodes on seeds for this purpose alone. The global generators then go on as they were."""
+    gpus = range(torch.cuda.device_count() * torch.cuda.is_initialized())
+    with torch.random.fork_rng(gpus), adapters.fork_globals():
+        seed_everything(args.seed, purpose)
+        with closing(make_envs(args, 1, evaluation=True)) as own:
+            yield adapters.Exam(own, envs, args, purpose, directory, progress)
+
+
+class Run(ExitStack):
+    """A run's directory, step count and logs. `parts` have `state_dict` and `load_state_dict`."""
 
     def __init__(self, args: Args, **parts: Any) -> None:
-        self.args, self.parts, self.details = args, parts, run_details(args)
-        self.step, self.signal, self.returns = 0, 0, deque[float](maxlen=100)
-        self.cut_short = self.mid_update = self.recorded = False
-        loadable_states(parts)
-        for part in parts.values():
-            for group in part.optimizer.param_groups if isinstance(part, LRScheduler) else ():
-                group.setdefault("initial_lr", group["lr"])  # the mark of a scheduler's group
-            for group in part.param_groups if isinstance(part, torch.optim.Optimizer) else ():
-                group["lr_ratio"] = group["lr"] / args.learning_rate  # before the loop changes it
-        if args.track:
-            with user_error('--track needs: pip install ".[track]" in the checkout', ImportError):
-                self.wandb = importlib.import_module("wandb")
-        game, label = re.sub(r"[^\w.-]", "-", args.env_id), self.details.get("label", args.exp_name)
-        name = f"{game}__{label}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
-        self.dir = Path(args.resume or args.run_dir or Path(args.log_dir, name))
-        with ExitStack() as stack:
-            with (
-                user_error(f"cannot write to {self.dir}; change --run-dir or --log-dir", OSError),
-                user_error(f"{self.dir} is in use by another process", filelock.Timeout),
-            ):
-                stack.enter_context(filelock.FileLock(self.dir / "run.lock", timeout=0))
-            held = {path.name for path in self.dir.iterdir()}
-            foreign_config = "config.json" in held and "run.json" not in held
-            if not args.resume and (held & {"checkpoint.pt", "result.json"} or foreign_config):
-                raise UserError(f"--run-dir {self.dir} already holds a run; go on with --resume")
-            self.history, self.result, self.changes = self.load() if args.resume else ([], {}, [])
-            self.first_step, self.saved_at = self.step, -math.inf
-            self.history.append(describe_invocation(self.step) | self.details)
-            self.cleanup = stack.pop_all()
-        seed_globals(args.seed, f"training from {self.step}")
-
-    def load(self) -> tuple[list[dict[str, Any]], dict[str, Any], list[str]]:
-        """Returns the earlier invocations, the result if the run has finished, and what changed."""
-        checkpoint = load_checkpoint(self.dir / "checkpoint.pt", **self.parts)
-        self.step = checkpoint["global_step"]
-        self.returns.extend(checkpoint["recent_returns"])
-        torch.manual_seed(derive_seeds(self.args.seed, f"sampling from {self.step}", 1)[0])
-        result = {"finished": self.step >= self.args.total_timesteps, "eval_returns": None}
-        result |= read_json(self.dir / "result.json", missing_ok=True)  # format 1 lacks those two
-        finished = result["finished"] and result.get("steps") == self.step
-        changes = note_changes(self.dir, self.args)
-        return read_history(self.dir), result if finished else {}, changes
+        super().__init__()
+        game, now = re.sub(r"[^\w.-]", "-", args.env_id), f"{datetime.now():%Y%m%d-%H%M%S-%f}"
+        new = args.log_dir / f"{game}__{args.exp_name}__{args.seed}__{now}"
+        self.args, self.parts, self.dir = args, parts, args.resume or args.run_dir or new
+        self.step = self.first_step = self.signal = 0
+        self.mid_update = self.cut_short = self.recorded = False
+        self.returns, self.saved_at = deque[float](maxlen=100), -math.inf
+        self.result: dict[str, Any] = {}  # of a resumed run that has nothing left to do
+        self.history = [describe(args, parts["envs"], parts["agent"].device)]
+        states_of(parts)  # find out now, and not in hours, if one cannot be saved
+        scheduled = [part.optimizer for part in parts.values() if isinstance(part, LRScheduler)]
+        for optimizer in (part for part in parts.values() if isinstance(part, Optimizer)):
+            optimizer.register_step_pre_hook(lambda *_: setattr(self, "mid_update", True))
+            for group in optimizer.param_groups if optimizer not in scheduled else ():
+                group["lr_ratio"] = group["lr"] / args.learning_rate
+        with user_error('--track needs: pip install ".[track]"', ImportError):
+            self.wandb: Any = args.track and import_module("wandb")
 
     def __enter__(self) -> Self:
-        with self.cleanup as stack:  # undone at once if any of this fails
-            self.handlers = catch_stops(self.on_signal)
-            notify(f"run directory: {self.dir}")
-            pause = 0.5 if sys.stderr.isatty() else 60
-            bar = partial(tqdm, file=CONSOLE, dynamic_ncols=True, mininterval=pause, miniters=1)
-            self.bar = bar(initial=self.step, total=self.args.total_timesteps, unit="step")
-            stack.callback(self.release)
-            for part in self.parts.values():
-                if isinstance(part, torch.optim.Optimizer):
-                    stack.callback(part.register_step_pre_hook(self.on_update).remove)
-            if not self.args.resume:
-                self.record()
-                self.save()
-            self.cleanup = stack.pop_all()
+        with user_error(f"cannot write to {self.dir}; change --run-dir or --log-dir", OSError):
+            self.dir.mkdir(parents=True, exist_ok=True)
+            (self.dir / "run.lock").touch()
+        with ExitStack() as undo:
+            undo.push(self)
+            # Some clusters' file systems have no locks, and a marker would outlive a killed job.
+            with suppress(OSError), user_error(f"{self.dir} is in use", Timeout):
+                self.enter_context(FileLock(self.dir / "run.lock", 0, fallback_to_soft=False))
+            self.stops = self.enter_context(catch_stops(self))
+            self.load() if self.args.resume else self.begin()
+            undo.pop_all()
+        notify(f"run directory: {self.dir}")
+        self.bar = self.enter_context(progress(initial=self.step, total=self.args.total_timesteps))
+        seed_everything(self.args.seed, f"training from {self.step}")
         self.started = time.perf_counter()
         return self
 
-    def __exit__(self, _kind: object = None, error: object = None, *_traceback: object) -> None:
-        with self.cleanup:
-            crashed = isinstance(error, Exception) and not isinstance(error, FloatingPointError)
-            if crashed and self.step > self.first_step and not self.mid_update:
-                with suppress(Exception):  # the first error is the one to show
-                    self.save()
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        """Save the last whole update on the way out, unless its numbers are to blame."""
+        crashed = isinstance(error, Exception) and not isinstance(error, FloatingPointError)
+        if crashed and self.step > self.first_step and not self.mid_update:
+            with suppress(Exception):  # the first error is the one to show
+                self.save()
+        super().__exit__(kind, error, traceback)
 
-    def release(self) -> None:
-        self.bar.close()
-        for number, handler in self.handlers.items():
-            signal.signal(number, handler)
+    def begin(self) -> None:
+        held = set(os.listdir(self.dir))
+        foreign = "config.json" in held and "run.json" not in held
+        if foreign or held & {"checkpoint.pt", "result.json"}:
+            raise UserError(f"--run-dir {self.dir} already holds a run; go on with --resume")
+        self.record(self.dir)
+        self.save()
 
-    def on_signal(self, number: int, _frame: object) -> None:
-        self.signal = number
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # a second Ctrl-C does not wait
-
-    def on_update(self, *_details: object) -> None:
-        self.mid_update = True  # until `advance`
+    def load(self) -> None:
+        history, changes = compare_with_saved(self.dir, self.args, self.parts["envs"])
+        for name in changes.intersection(getattr(self.parts.get("replay"), "depends_on", ())):
+            raise UserError(f"its replay is from another {name}; start a new run with --init-from")
+        saved = load_checkpoint(self.dir / "checkpoint.pt", **self.parts)
+        self.step = self.first_step = saved["global_step"]
+        self.history = [*history, self.history[0] | {"first_step": self.step}]
+        self.returns.extend(saved["recent_returns"])
+        has_steps = self.step >= self.args.total_timesteps
+        result = {"finished": has_steps} | read_json(self.dir / "result.json", missing_ok=True)
+        if result["finished"] and result.get("steps") == self.step and (has_steps or not changes):
+            notify("this run has finished; --evaluate plays it, and more steps extend it")
+            self.result = result
 
     def continues(self) -> bool:
         """Whether to go on training. Writes a checkpoint when one is due."""
         now = time.perf_counter()
         if self.step > self.first_step and now - self.saved_at >= 60 * self.args.checkpoint_minutes:
             self.save()
-        if self.step >= self.args.total_timesteps or (self.result and not self.changes):
-            return False
+        has_work = self.step < self.args.total_timesteps and not self.result
         out_of_time = now - self.started >= 60 * (self.args.max_minutes or math.inf)
-        self.cut_short = out_of_time or bool(self.signal)
-        return not self.cut_short
+        self.cut_short = has_work and (out_of_time or bool(self.signal))
+        return has_work and not self.cut_short
 
     def advance(self, steps: int, episodes: list[Episode]) -> None:
-        for offset, episode_return, length in episodes:
-            scalars = {"charts/episodic_return": episode_return, "charts/episodic_length": length}
-            self.write(scalars, self.step + offset)
-            self.returns.append(float(episode_return))
+        """Count the steps of a whole update, and log the episodes that they ended."""
+        self.step, self.mid_update = self.step + steps, False
+        for episode in episodes:
+            self.write(episode.scalars(), self.first_step + episode.step)
+            self.returns.append(episode.score)
             self.bar.set_postfix_str(f"return {fmean(self.returns):.1f}", refresh=False)
-        self.step += steps
-        self.mid_update = False
         self.bar.update(steps)
 
     def log(self, scalars: dict[str, float]) -> None:
+        if not math.isfinite(scalars.get("losses/loss", 0)):
+            raise FloatingPointError(f"non-finite loss at step {self.step}")
         rate = (self.step - self.first_step) / (time.perf_counter() - self.started)
-        self.write(scalars | {"charts/SPS": rate}, self.step)
+        learning_rate = self.parts["optimizer"].param_groups[0]["lr"]
+        self.write({"charts/SPS": rate, "charts/learning_rate": learning_rate} | scalars, self.step)
 
     def write(self, scalars: dict[str, float], step: int) -> None:
         for tag, value in scalars.items():
             self.writer.add_scalar(tag, value, step)
-        if scalars and self.args.track:
-            self.tracker.log(scalars | {"global_step": step})
+        if self.wandb:
+            self.wandb.log(scalars | {"global_step": step})
 
     @cached_property
     def writer(self) -> SummaryWriter:
-        if self.args.track:
-            identity = sha256(json.dumps(self.history[0]).encode()).hexdigest()[:16]
-            place = dict(project=self.args.wandb_project_name, entity=self.args.wandb_entity)
+        shown = adapters.without_secrets(self.history[-1]["settings"])
+        if self.wandb:  # it would upload the command and its output, which may hold a secret
+            options = dict(x_disable_meta=True, console="off", run_name=self.dir.name)
+            options["run_id"] = sha256(json.dumps(self.history[0]).encode()).hexdigest()[:16]
+            place = self.args.wandb_entity, self.args.wandb_project_name
             with user_error("--track cannot start; see `wandb login`", self.wandb.Error):
-                tracker = self.wandb.init(**place, name=self.dir.name, id=identity, resume="allow")
-            self.tracker = self.cleanup.enter_context(tracker)
-            self.tracker.config.update(asdict(self.args), allow_val_change=True)
-            self.tracker.define_metric("*", step_metric="global_step")
+                self.enter_context(self.wandb.init(*place, resume="allow", settings=options))
+            self.wandb.config.update(shown, allow_val_change=True)
+            self.wandb.define_metric("*", step_metric="global_step")
         while any(self.dir.glob(f"events.out.tfevents.{int(time.time())}.*")):
             time.sleep(0.05)  # files are read in the order of the seconds in their names
         # purge_step hides what a killed run logged after its last checkpoint.
         writer = SummaryWriter(self.dir, purge_step=self.first_step + 1, max_queue=1000)
-        self.cleanup.callback(writer.close)
-        return writer
+        writer.add_text("hyperparameters", f"```\n{json.dumps(shown, indent=2)}\n```", self.step)
+        return self.enter_context(writer)
 
     def save(self) -> None:
         self.writer.flush()
-        save_checkpoint(self.dir / "checkpoint.pt", self.step, list(self.returns), **self.parts)
-        if not self.recorded:
-            self.record()
-        self.saved_at = time.perf_counter()
+        save_checkpoint(self.dir / "checkpoint.pt", self.step, [*self.returns], **self.parts)
+        if not self.recorded:  # a resume changes nothing until it has something to save
+            self.record(self.dir)
+        if self.args.keep_checkpoints:
+            self.record(kept := self.dir / "checkpoints" / str(self.step))
+            agent, envs = self.parts["agent"], self.parts["envs"]
+            save_checkpoint(kept / "checkpoint.pt", self.step, [], agent=agent, envs=envs)
+        self.saved_at = time.perf_counter() if self.step else -math.inf
 
-    def record(self) -> None:
-        """Write down what is training the run now. An earlier, other script keeps its text."""
-        agent, script = self.parts["agent"], self.dir / "script.py"
-        self.history[-1]["device"] = str(next(agent.parameters()).device)
-        self.history[-1]["precision"] = "bfloat16" if getattr(agent, "mixed", False) else "float32"
-        write_json(self.dir / "run.json", {"invocations": self.history})
-        if script.exists() and script.read_bytes() != SOURCE:
-            digest = sha256(script.read_bytes()).hexdigest()
-            script.replace(script.with_stem(f"script-{digest[:8]}"))
+    def record(self, directory: Path) -> None:
+        """Write down what trains the run now. An earlier, other script keeps its text."""
+        write_json(directory / "run.json", {"invocations": self.history})
+        if (script := directory / "script.py").exists() and (old := script.read_bytes()) != SOURCE:
+            script.replace(script.with_stem(f"script-{sha256(old).hexdigest()[:8]}"))
         write_whole(script, lambda file: file.write(SOURCE))
-        settings = write_json(self.dir / "config.json", asdict(self.args))
-        self.writer.add_text("hyperparameters", f"```\n{settings}\n```", self.step)
-        (self.dir / "result.json").unlink(missing_ok=True)
+        write_json(directory / "config.json", self.history[-1]["settings"])
+        (directory / "result.json").unlink(missing_ok=True)
         self.recorded = True
 
-    def finish(
-        self, evaluate: Callable[[], list[tuple[float, int]]], *extras: Any, **named: Any
-    ) -> dict[str, Any]:
-        """Save; then exit if a signal asked for it, or evaluate and return the result.
-
-        The `result()` of each further argument is added to it.
-        """
-        if self.result and self.step == self.first_step and not self.cut_short:
-            self.release()
-            notify("this run has finished; --evaluate plays it, and more steps extend it")
+    def finish(self, evaluate: Callable[[], list[Outcome]], **known: Any) -> dict[str, Any]:
+        """Save; then exit if a signal asked for it, or evaluate and return the result."""
+        if self.result:
             return self.result
-        seconds = time.perf_counter() - self.started
-        training = {
-            "seconds": seconds,
-            "steps_per_second": (self.step - self.first_step) / seconds or None,
-            "train_return_mean": fmean(self.returns) if self.returns else None,
-            "run_dir": str(self.dir),
-            "finished": False,  # not before the evaluation has ended
-        }
-        for extra in (*extras, *named.values()):
-            training |= extra.result()
+        known["seconds"], known["run_dir"] = time.perf_counter() - self.started, str(self.dir)
+        known["steps_per_second"] = (self.step - self.first_step) / known["seconds"] or None
+        known["train_return_mean"] = fmean(self.returns) if self.returns else None
         self.save()
-        write_json(self.dir / "result.json", make_result(self.step, []) | training)
-        self.release()
+        write_json(self.dir / "result.json", make_result(self.step, [], **known, finished=False))
+        for part in self.bar, self.stops, self.parts["envs"]:  # a simulator may allow one instance
+            part.close()
         if self.signal:
             script = ["python", sys.argv[0]] if sys.argv[0].endswith(".py") else sys.argv[:1]
-            command = shlex.join([*script, "--resume", str(self.dir)])
-            notify(f"stopped at step {self.step}; go on with: {command}")
-            raise SystemExit(128 + self.signal)
-        result: dict[str, Any] = make_result(self.step, evaluate()) | training
-        result["finished"] = not self.cut_short
+            notify(f"stopped; go on with: {shlex.join([*script, '--resume', str(self.dir)])}")
+            sys.exit(128 + self.signal)
+        result = make_result(self.step, evaluate(), **known, finished=not self.cut_short)
         write_json(self.dir / "result.json", result)
         names = ("return_mean", "return_std", "length_mean") if result["eval_episodes"] else ()
         self.write({f"eval/{name}": result[f"eval_{name}"] for name in names}, self.step)
         return result
 
 
-def catch_stops(handler: Callable[[int, Any], None]) -> dict[signal.Signals, Any]:
-    """Send the stop signals to `handler`, and return their old handlers."""
-    old = {}
-    for stop in STOPS if threading.current_thread() is threading.main_thread() else ():
-        under_nohup = stop.name == "SIGHUP" and signal.getsignal(stop) == signal.SIG_IGN
-        old[stop] = signal.signal(stop, signal.SIG_IGN if under_nohup else handler)
-    return {stop: previous or signal.SIG_DFL for stop, previous in old.items()}
+def catch_stops(run: Any) -> ExitStack:
+    """Until the stack is closed, a stop signal only sets `run.signal`."""
+
+    def note(number: int, _frame: object) -> None:
+        run.signal = number
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a second Ctrl-C does not wait
+
+    stack = ExitStack()
+    for stop in adapters.STOPS if threading.current_thread() is threading.main_thread() else ():
+        if stop.name != "SIGHUP" or signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
+            stack.callback(signal.signal, stop, signal.signal(stop, note) or signal.SIG_DFL)
+    return stack
 
 
-def seed_globals(seed: int, purpose: str) -> None:
-    """Seed the generators of `random` and NumPy, which people's environments and edits use."""
-    python_seed, numpy_seed = derive_seeds(seed, f"globals for {purpose}", 2)
-    random.seed(python_seed)
-    np.random.seed(numpy_seed)
+def describe(args: Args, envs: Envs, device: torch.device) -> dict[str, Any]:
+    """What makes a run what it is, for run.json."""
+    settings = json.loads(json.dumps(asdict(args), default=os.fspath))
+    task = {name: x for name, x in settings.items() if name not in TYPED | PRIVATE}
+    when = dict(command=shlex.join(sys.argv), time=datetime.now().astimezone().isoformat())
+    where = dict(first_step=0, device=str(device), precision=precision(args, device), ranks=1)
+    what = dict(script=Path(__file__).name, script_sha256=sha256(SOURCE).hexdigest())
+    return when | where | what | {"settings": settings} | adapters.identify(envs, task, __file__)
 
 
-def describe_invocation(step: int) -> dict[str, Any]:
-    status = ""
-    with suppress(OSError, subprocess.SubprocessError):  # there is no git, or no repository
-        git = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch"]
-        output = subprocess.run(git, cwd=Path(__file__).parent, capture_output=True, timeout=30)
-        status = output.stdout.decode(errors="replace")
-    commit = re.match(r"# branch\.oid (\w+)", status)
-    return {
-        "command": shlex.join(sys.argv),
-        "time": datetime.now().astimezone().isoformat(),
-        "first_step": step,
-        "script": Path(__file__).name,
-        "script_sha256": sha256(SOURCE).hexdigest(),
-        "git_commit": commit and commit[1],
-        "git_dirty": commit and any(not line.startswith("#") for line in status.splitlines()),
-    }
-
-
-def read_history(directory: Path) -> list[dict[str, Any]]:
-    return list(read_json(directory / "run.json", missing_ok=True).get("invocations", []))
-
-
-def note_changes(directory: Path, args: Args) -> list[str]:
-    """Tell the user how the script and the settings differ from a saved run's, and return that."""
-    script, config = directory / "script.py", directory / "config.json"
-    if script.exists() and script.read_bytes() != SOURCE:
-        command = shlex.join([f"PYTHONPATH={Path(__file__).parent}", "python", str(script)])
-        notify(f"notice: this script differs from the run's own; to use that one: env {command}")
-    now, then = asdict(args), read_config(config) if config.exists() else {}
-    changes = [f"{flag(n)} was {old!r}, now {now[n]!r}" for n, old in then.items() if now[n] != old]
-    for invocation in read_history(directory)[-1:]:
-        files, earlier = run_details(args).get("files", {}), invocation.get("files", {})
-        edited = [name for name in files if earlier.get(name, files[name]) != files[name]]
-        changes += [f"the content of {flag(name)} has changed" for name in edited]
-    for change in changes:
+def compare_with_saved(directory: Path, args: Args, envs: Envs) -> tuple[list[Any], set[str]]:
+    """Say how today differs from a saved run. Returns its history, and what has changed."""
+    config, now = directory / "config.json", describe(args, envs, torch.device("cpu"))
+    history = read_json(directory / "run.json", missing_ok=True).get("invocations") or [{}]
+    history[-1].setdefault("settings", read_json(config))  # before format 3 it had none
+    saved = {"settings": read_config(config, "resume" if args.resume else "evaluate")}
+    changes = adapters.differences(history[-1] | saved, now, directory)
+    for change in changes.values():
         notify(f"notice: {change}")
-    return changes
+    return history, set(changes)
 
 
-def make_result(step: int, episodes: list[tuple[float, int]]) -> dict[str, Any]:
-    returns, lengths = np.reshape(episodes, (-1, 2)).T
-    versions = {"python": platform.python_version()}
-    for package in PACKAGES:
-        with suppress(PackageNotFoundError):
-            versions[package] = version(package)
-    return {
-        "steps": step,
-        "seconds": None,
-        "steps_per_second": None,
-        "eval_return_mean": float(returns.mean()) if episodes else None,
-        "eval_return_std": float(returns.std()) if episodes else None,
-        "eval_length_mean": float(lengths.mean()) if episodes else None,
-        "eval_episodes": len(episodes),
-        "eval_returns": returns.tolist(),
-        "finished": True,
-        "versions": versions,
-    }
+def evaluate_saved(directory: Path, args: Args) -> dict[str, Any]:
+    """Play the policy of a saved run, and return the result."""
+    args, device = set_up(args)
+    with closing(make_envs(args, 1)) as envs:
+        compare_with_saved(directory, args, envs)
+        agent = Agent(envs, args, device)
+    step = load_agent(directory, agent, envs, args)
+    return make_result(step, evaluate(agent, envs, args, directory))
+
+
+def make_result(step: int, outcomes: list[Outcome], **known: Any) -> dict[str, Any]:
+    packages = "torch", "numpy", "gymnasium", "ale_py", "mujoco", "mpi4py", "hivemind"
+    versions = {name.replace("_", "-"): version(name) for name in packages if name in sys.modules}
+    known["versions"] = {"python": platform.python_version()} | versions
+    usual = dict(steps=step, seconds=None, steps_per_second=None, finished=True)
+    return usual | adapters.summarise(outcomes) | known
 
 
 def write_whole(path: Path, write: Callable[[IO[bytes]], object]) -> None:
     """Whenever the process dies or the disk fills, `path` is the old file or the new one."""
-    temporary = path.with_suffix(".tmp")
-    try:
-        with open(temporary, "wb") as file:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        stack.callback(path.with_suffix(".tmp").unlink, missing_ok=True)
+        with open(path.with_suffix(".tmp"), "wb") as file:
             write(file)
             file.flush()
             os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+        path.with_suffix(".tmp").replace(path)
 
 
-def write_json(path: Path, content: dict[str, Any]) -> str:
-    text = json.dumps(content, indent=2, allow_nan=False, default=os.fspath)
-    write_whole(path, lambda file: file.write(f"{text}\n".encode()))
-    return text
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_whole(path, lambda file: file.write(f"{json.dumps(content, indent=2)}\n".encode()))
 
 
 def read_json(path: Path, missing_ok: bool = False) -> dict[str, Any]:
-    with user_error(f"cannot read {path}", OSError, ValueError, RecursionError):
-        content = {} if missing_ok and not path.exists() else json.loads(path.read_bytes())
-    if not isinstance(content, dict):
-        raise UserError(f'{path} must hold a JSON object, such as {{"seed": 2}}')
-    return content
+    with user_error(f"cannot read {path} as a JSON object", Exception):
+        return {} if missing_ok and not path.exists() else {**json.loads(path.read_bytes())}
 
 
-def loadable_states(parts: dict[str, Any]) -> dict[str, Any]:
-    """The parts' states, on the CPU. One that could be saved but never loaded is refused."""
-    states = {}
-    for name, part in parts.items():
-        advice = f"cannot save {name}: its state_dict() must be tensors and plain Python values"
-        with user_error(advice, Exception), io.BytesIO() as trial:
-            states[name] = tree_map_only(Tensor, Tensor.cpu, part.state_dict())
-            torch.save(tree_map_only(Tensor, lambda _: None, states[name]), trial)
-            torch.load(io.BytesIO(trial.getvalue()), weights_only=True)
-    return states
+def states_of(parts: dict[str, Any]) -> dict[str, Any]:
+    """The parts' states, on the CPU. One that `weights_only=True` could not load is refused."""
+
+    def plain(x: Any, name: str) -> Any:
+        if isinstance(x, dict):
+            return {plain(key, name): plain(value, name) for key, value in x.items()}
+        if type(x) in (list, tuple, set):
+            return type(x)(plain(value, name) for value in x)
+        if not isinstance(x, Tensor | None) and type(x) not in (bool, int, float, str, bytes):
+            raise UserError(f"cannot save {name}: {type(x)} is no tensor or plain Python value")
+        return x.cpu() if isinstance(x, Tensor) else x
+
+    return {name: plain(part.state_dict(), name) for name, part in parts.items()}
 
 
 def save_checkpoint(path: Path, step: int, returns: list[float], **parts: Any) -> None:
-    networks = nn.ModuleList(part for part in parts.values() if isinstance(part, nn.Module))
-    if not all(weights.isfinite().all() for weights in networks.parameters()):
+    if not all(weights.isfinite().all() for weights in parts["agent"].parameters()):
         raise FloatingPointError(f"non-finite weights at step {step}")
-    header = {"format_version": FORMAT_VERSION, "global_step": step, "recent_returns": returns}
-    checkpoint = header | loadable_states(parts)
-    write_whole(path, lambda file: torch.save(checkpoint, file))
+    header = {"format_version": 3, "global_step": step, "recent_returns": returns}
+    write_whole(path, partial(torch.save, header | states_of(parts)))
 
 
 def load_checkpoint(path: Path, **parts: Any) -> dict[str, Any]:
-    """Load `parts`, and return the rest. The file is mapped, so a replay is not held twice."""
-    advice = f"cannot load {path}; use the script (script.py there) and settings that wrote it"
-    with user_error(advice, Exception):
-        checkpoint: dict[str, Any] = torch.load(path, "cpu", weights_only=True, mmap=True)
-        if checkpoint["format_version"] not in range(1, FORMAT_VERSION + 1):
-            raise ValueError(f"its format is {checkpoint['format_version']}, not {FORMAT_VERSION}")
-    missing = ", ".join(name for name in parts if name not in checkpoint)
-    if missing:
-        raise UserError(f"cannot resume from {path}: it holds no {missing}; --evaluate plays it")
-    with user_error(advice, Exception):
-        if checkpoint["format_version"] in MIGRATIONS:
-            MIGRATIONS[checkpoint["format_version"]](checkpoint, parts)
+    """Load `parts`, and return the whole checkpoint."""
+    with user_error(f"cannot load {path}; use the script.py and settings that wrote it", Exception):
+        saved = {"envs": {}} | torch.load(path, "cpu", weights_only=True, mmap=True)
+        if saved["format_version"] > 3 or parts.keys() - saved.keys():
+            raise ValueError(f"it has format {saved['format_version']}, and only {[*saved]}")
         for name, part in parts.items():
-            if isinstance(part, torch.optim.Optimizer):
-                load_optimizer(part, checkpoint.pop(name))
-            else:
-                part.load_state_dict(checkpoint.pop(name))
-    return checkpoint
+            if isinstance(part, Optimizer):  # today's settings, except where a scheduler rules
+                groups = zip(part.param_groups, saved[name]["param_groups"], strict=True)
+                for new, old in groups:
+                    old |= new | {"params": old["params"]} if "lr_ratio" in new else {}
+                saved[name] = copy.deepcopy(saved[name])  # out of the mapped file
+            part.load_state_dict(saved[name])
+    return dict(saved)
 
 
-def load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-    """Take the saved moments, but keep today's settings, except a rate that a scheduler set."""
-    groups = optimizer.state_dict()["param_groups"]
-    if sum(len(group["params"]) for group in saved["param_groups"]) != len(weights_of(optimizer)):
-        raise ValueError("its optimizer trained other weights")
-    for group, old in zip(groups, saved["param_groups"], strict=False):
-        if "initial_lr" in old and "initial_lr" in group:
-            group["lr"] = float(old["lr"])
-    optimizer.load_state_dict({"state": copy.deepcopy(saved["state"]), "param_groups": groups})
-    for weights, state in optimizer.state.items():
-        if state.get("exp_avg", weights).shape != weights.shape:  # fused Adam would crash
-            raise ValueError("its optimizer trained other weights")
+class Settled(Args):
+    """Settings to which their files and preset have been applied."""
 
 
-def recording(directory: Path | None, fps: float) -> AbstractContextManager[Any]:
-    """A new video in a run's directory, to `append_data` frames to; or None, given None."""
-    if directory is None:
-        return nullcontext()
-    (directory / "videos").mkdir(exist_ok=True)
-    path = directory / "videos" / f"{datetime.now():%Y%m%d-%H%M%S-%f}.mp4"
-    return imageio.get_writer(path, fps=fps, macro_block_size=2)
+def settle(typed: dict[str, Any]) -> Args:
+    """Later wins: defaults, the saved run's settings, --config, --preset, and what was typed."""
+    places = [name for name in ("resume", "evaluate", "run_dir") if typed.get(name)]
+    if len(places) > 1 or (typed.get("auto_resume") and places != ["run_dir"]):
+        raise UserError("give only one of --resume, --evaluate and --run-dir (for --auto-resume)")
+    if typed.get("auto_resume") and (typed["run_dir"] / "checkpoint.pt").exists():
+        typed = typed | dict(resume=typed["run_dir"], run_dir=None, auto_resume=False)
+    settings: dict[str, Any] = {}
+    for use in filter(typed.get, ("resume", "evaluate", "config")):
+        settings |= read_config(typed[use] if use == "config" else typed[use] / "config.json", use)
+    settings |= read_preset(settings | typed)
+    if source := (settings | typed).get("init_from"):  # its task too, unless another is named
+        task = () if "env_id" in settings | typed else ("env_id", "env_kwargs", "env_wrappers")
+        taken = *WITH_WEIGHTS, *task, "legacy_env", "env_format"
+        run = Path(typed.get("resume") or typed.get("evaluate") or str(source), "config.json")
+        settings |= {name: x for name, x in read_config(run, "init_from").items() if name in taken}
+    return Settled(**settings | typed)
 
 
-# ---- Settings and the command line: the same in every script ----
+def read_preset(settings: dict[str, Any]) -> dict[str, Any]:
+    """With `--agent A`, a preset NAME-A takes the place of NAME."""
+    name = str(settings.get("preset"))
+    if name not in ("None", *PRESETS):
+        raise UserError(f"--preset must be one of {', '.join(PRESETS)}, not {name:.40}")
+    return PRESETS.get(f"{name}-{settings.get('agent')}", PRESETS.get(name, {}))
 
 
-@dataclass(frozen=True)
-class Command(Args):
-    preset: str | None = None
-    """a named group of settings"""
-    config: str | None = None
-    """a JSON file of settings, such as an earlier run's config.json"""
-    evaluate: str | None = None
-    """train nothing: play the policy of the run in this directory"""
+def read_config(path: Path, use: str) -> dict[str, Any]:
+    config, skipped = read_json(path), {"preset", *TYPED}
+    for name in config.keys() - vars(Args()).keys() if use != "init_from" else ():
+        raise UserError(f"{path}: unknown setting {name!r}; see --help, or the run's own script.py")
+    if "resume" in config and "run_dir" in config:  # a run wrote it
+        skipped |= set() if use == "resume" else PRIVATE
+        skipped |= set() if "env_format" in config else {"cuda_graphs"}  # format 2 had them on
+        config = adapters.stored_settings(config, path.parent, use == "evaluate", __file__)
+    else:
+        config = read_preset(config) | config
+    return {name: x for name, x in config.items() if name not in skipped}
 
 
-def flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
+def parse_args(argv: list[str] | None = None) -> Args:
+    """`Args` gives the flags, and its headings and comments their help."""
+    source, title = "".join(map(inspect.getsource, Args.__mro__[:-1])), ""
+    hints, groups = get_type_hints(Args), defaultdict[str, Any](dict)
+    typed_as = {int: int | float, int | None: int | float | None, bool | None: bool}  # 1e6, --no-x
+    hints = {name: typed_as.get(x, x) for name, x in hints.items()} | {"env_kwargs": str}
+    for heading, name, about in re.findall(r"(?m)^\s+(?:# (.+):|(\w+): .*?(?:  # (.*))?)$", source):
+        title, default = heading or title, f"(default: {getattr(Args, name, '{}')})"
+        if name in hints:
+            notes = tyro.conf.arg(help=about, help_behavior_hint=default, prefix_name=False)
+            groups[title][name] = Annotated[hints.pop(name), notes]
+    table: Any = TypedDict  # with total=False, tyro returns only what was typed
+    flags = table("Flags", {title: table(title, x, total=False) for title, x in groups.items()})
+    typed = tyro.cli(flags, args=argv, description=(__doc__ or "").split("\n")[0])
+    return settle(dict(ChainMap(*typed.values())))
 
 
-def require(args: Args, names: str, rule: str, holds: Callable[[Any], bool]) -> None:
-    for name in names.split():
-        value = getattr(args, name)
-        if value is not None and (value == math.inf or not holds(value)):
-            raise UserError(f"{flag(name)} must be {rule}, not {value}")
-
-
-def check_settings(args: Args) -> None:
-    """Hold each field to its annotation. What is plainly meant is taken, as is 1e6 for a count."""
-    for setting in fields(args):
-        value = checked(setting.type, getattr(args, setting.name), flag(setting.name))
-        object.__setattr__(args, setting.name, value)
-    require(args, "auto_resume", "given with --run-dir", lambda on: not on or bool(args.run_dir))
-
-
-def checked(hint: Any, value: Any, name: str) -> Any:
-    def rule(hint: Any) -> str:  # the words in an annotation: its range, or its choices
-        return hint if type(hint) is str else " or ".join(filter(None, map(rule, get_args(hint))))
-
-    given = os.fspath(value) if isinstance(value, os.PathLike) else value
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Whatever is not a bug ends with a message and an exit status."""
     try:
-        result = validator(hint).validate_python(given)
-        if not isinstance(value, str) or not isinstance(result, int | float):
-            return result
-        problem = "cannot be text"
-    except pydantic.ValidationError as error:
-        problem = f"must be {rule(hint)}" if rule(hint) else error.errors()[0]["msg"].lower()
-    raise UserError(f"{name}: {problem}; it is {reprlib.repr(value)}")
-
-
-@cache
-def validator(hint: Any) -> pydantic.TypeAdapter[Any]:
-    return pydantic.TypeAdapter(hint, config={"allow_inf_nan": False})
-
-
-def read_config(path: Path, argv: list[str] | None = None) -> dict[str, Any]:
-    config, hints = read_json(path), get_type_hints(Command, include_extras=True)
-    script = path.with_name("script.py")
-    cure = f"use the run's own {script}" if script.exists() else "see --help, and write _ for -"
-    for name in config.keys() - hints.keys():
-        raise UserError(f"{path}: unknown setting {name!r}; {cure}")
-    names = [name for name in config if name not in NEVER_RESTORED]
-    settings = {name: checked(hints[name], config[name], f"{path}: {name}") for name in names}
-    if "resume" in config and "run_dir" in config:  # a run wrote it, with its preset applied
-        return {"legacy_env": True} | settings  # runs of format 1 lack that key
-    return read_preset(config.get("preset"), settings, argv) | settings
-
-
-def read_preset(name: Any, settings: dict[str, Any], argv: list[str] | None) -> dict[str, Any]:
-    if name and str(name) not in PRESETS:
-        raise UserError(f"--preset must be one of {', '.join(PRESETS)}, not {name!s:.40}")
-    return preset_settings(name, settings, argv) if name else {}
-
-
-def with_saved_settings(args: Args) -> Args:
-    """Settle --auto-resume. When Python code resumes, what it left at the default is restored."""
-    if args.auto_resume and Path(args.run_dir or "", "checkpoint.pt").exists():
-        args = replace(args, resume=args.run_dir, run_dir=None, auto_resume=False)
-    if not args.resume or isinstance(args, Command):
-        return args
-    saved, defaults = read_config(Path(args.resume, "config.json")), Args()
-    restored = {n: old for n, old in saved.items() if vars(args)[n] == vars(defaults)[n] != old}
-    if restored:
-        notify(f"notice: going on with the run's own settings, not the defaults: {restored}")
-    return replace(args, **restored)
-
-
-def parse_args(argv: list[str] | None = None) -> Command:
-    """Later wins: defaults, the saved config, --config, --preset, the other flags."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for name in ("resume", "evaluate", "config", "preset", "run_dir"):
-        parser.add_argument(flag(name), f"--{name}", nargs="?")
-    parser.add_argument("--auto-resume", "--auto_resume", action=argparse.BooleanOptionalAction)
-    first = parser.parse_known_args(argv)[0]
-    saved = first.resume or first.evaluate
-    if first.auto_resume and first.run_dir and Path(first.run_dir, "checkpoint.pt").exists():
-        saved = first.run_dir
-    settings = read_config(Path(saved, "config.json")) if saved else {}
-    if first.evaluate and settings.get("eval_episodes") == 0:  # that 0 was meant for training
-        del settings["eval_episodes"]
-    if first.config:
-        settings |= read_config(Path(first.config), argv)
-    settings |= read_preset(first.preset, settings, argv)
-
-    defaults = Command()
-    undecided = {setting.name: None for setting in fields(Command) if setting.default is None}
-    vars(defaults).update(undecided | settings)  # checked together with the flags, below
-    about = f"{(__doc__ or ' ').splitlines()[0]} Presets: {', '.join(PRESETS)}."
-    registry = tyro.constructors.ConstructorRegistry()
-    registry.primitive_rule(read_flag)
-    args = tyro.cli(Command, args=argv, default=defaults, description=about, registry=registry)
-    if sum(place is not None for place in (args.resume, args.evaluate, args.run_dir)) > 1:
-        raise UserError("give only one of --resume, --evaluate and --run-dir")
-    return args
-
-
-def read_flag(kind: tyro.constructors.PrimitiveTypeInfo) -> Any:
-    """How tyro reads a whole number, which may be written 1e6, and a dictionary, which is JSON."""
-
-    def read(words: list[str]) -> Any:
-        if kind.type is int:
-            return int(words[0]) if words[0].isdigit() else float(words[0])
-        with user_error("""a dictionary is JSON, as in '{"a": 1}'""", ValueError, RecursionError):
-            return json.loads(words[0])
-
-    base = kind.type_origin or kind.type
-    if base not in (int, dict):
-        return None
-    spec = partial(tyro.constructors.PrimitiveConstructorSpec, 1, "INT" if base is int else "JSON")
-    return spec(read, lambda value: isinstance(value, base), lambda value: [json.dumps(value)])
-
-
-def report(error: BaseException) -> int | None:
-    """Tell the user what went wrong, and return the exit status; or None, for a bug."""
-    message, status = None, 1
-    if isinstance(error, UserError | FloatingPointError | ChildProcessError):
-        message, status = str(error), 2 if isinstance(error, UserError) else 1
-    elif disk_is_full(error):
-        message = "no space left on the disk; the last checkpoint stays, so make room and go on"
-    elif isinstance(error, MemoryError) or "can't allocate memory" in str(error):
-        message, status = "no room in memory; lower the sizes that you set", 2
-    if message:
+        yield
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:
+        causes = f"{error} {error.__context__}"  # torch wraps the system's errors in its own
+        if type(error) in (UserError, gym.error.Error) or " allocate " in causes:
+            message, status = str(error), 2
+        elif re.search("No space left|Disk quota|File too large", causes):
+            message, status = "no space left on the disk; the last checkpoint stays", 1
+        elif isinstance(error, FloatingPointError | ChildProcessError):
+            message, status = str(error), 1
+        else:
+            raise
         notify(f"error: {message}")
-        return status
-    return 130 if isinstance(error, KeyboardInterrupt) else None
+        sys.exit(status)
 
 
-def disk_is_full(error: BaseException | None) -> bool:
-    full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    return error is not None and (full or disk_is_full(error.__context__))  # torch.save wraps it
-
-
-def execute(args: Command) -> dict[str, Any]:
-    if args.device == "cpu":
+def execute(args: Args) -> dict[str, Any]:
+    if args.device == "cpu" or (args.device == "auto" and SMALL_NETWORK):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or Adam's step would start CUDA
-    show = threading.excepthook  # TensorBoard's thread would add a traceback to `report`'s line
-    threading.excepthook = lambda failure: disk_is_full(failure.exc_value) or show(failure)
-    return evaluate_saved(Path(args.evaluate), args) if args.evaluate else train(args)
+    return evaluate_saved(args.evaluate, args) if args.evaluate else train(args)
 
 
 def main(argv: list[str] | None = None) -> None:
-    first = world().rank == 0
+    """Rank 0 alone reads files, evaluates and prints. One rank's failure ends them all."""
+    is_first = world().rank == 0
     try:
-        settings = None
-        try:
-            if first:  # rank 0 alone reads files, and prints the help or a refused flag
-                settings = asdict(parse_args(argv))
-        finally:
-            settings = world().bcast(settings)
-        if settings is None:
-            return
-        try:
-            result = execute(Command(**settings))
-        except SystemExit as stop:  # rank 0 has saved after a signal
-            end_all_ranks(stop.code)
-        if first:
-            print(json.dumps(result))
-    except (Exception, KeyboardInterrupt) as error:
-        wait = 0 if first else 10  # seconds in which rank 0 can save, and end all ranks itself
-        if isinstance(error, UserError | ChildProcessError):  # rank 0 will say the same
-            time.sleep(wait)
-        status = report(error)
-        if status is None:
-            notify(traceback.format_exc().rstrip())
-        time.sleep(wait if status != 2 else 0)
-        end_all_ranks(status or 1)
+        with plain_errors():
+            args = world().bcast(parse_args(argv) if is_first else None)
+            if is_first:
+                print(json.dumps(execute(args)))
+            elif not args.evaluate:
+                execute(args)
+    except BaseException as error:
+        if world().size == 1:
+            raise
+        if not isinstance(error, SystemExit):
+            traceback.print_exc()
+        time.sleep(0 if is_first else 10)  # for rank 0 to save, and to end all ranks itself
+        world().Abort(getattr(error, "code", 1))
 
 
 if __name__ == "__main__":

@@ -28,50 +28,29 @@ UNSEEN = -1.0
 class Settings:
     """The arguments of `gym.make("DirtFactory-v0", ...)`."""
 
-    level: str = "rooms"
-    """rooms, simple, shelves, or the path of a level file"""
-    num_agents: int = 1
-    """size of the team"""
-    episode_steps: int = 400
-    """an episode is truncated after this many steps"""
-    diagonals: bool = True
-    """agents can move diagonally"""
-    no_op: bool = False
-    """agents have an action that does nothing"""
-    doors: bool = False
-    """D is a door that must be opened, and not floor"""
-    door_steps: int = 10
-    """an opened door closes after this many steps, once it is empty"""
-    collisions: bool = False
-    """agents cannot share a cell"""
-    dirt_interval: int = 4
-    """steps between falls of dirt"""
-    dirt_share: float = 0.05
-    """a fall covers a share of the floor drawn uniformly from 0 to this"""
-    dirt_gain: float = 0.1
-    """dirt that a fall adds to a cell"""
-    max_cell_dirt: float = 1.0
-    """the most dirt in one cell"""
-    max_total_dirt: float = 20.0
-    """the most dirt on the whole floor"""
-    clean_amount: float = 1.0
-    """the most dirt that one clean removes"""
-    smear: float = 0.0
-    """share of a cell's dirt that an agent drags along as it leaves"""
-    end_when_clean: bool = False
-    """terminate when no dirt is left"""
-    clean_reward: float = 0.5
-    """reward for a clean that removes dirt"""
-    failed_clean_reward: float = -0.01
-    """reward for a clean that removes none"""
-    blocked_reward: float = -0.01
-    """reward for a blocked move"""
-    view_radius: int = 3
-    """an agent sees this many cells in each direction"""
-    whole_map: bool = False
-    """agents see the whole map, through walls, in place of a window"""
-    frame_stack: int = 1
-    """observations stacked along the channels, oldest first"""
+    # The dirt factory:
+    level: str = "rooms"  # rooms, simple, shelves, or the path of a level file
+    num_agents: int = 1  # size of the team
+    episode_steps: int = 400  # an episode is truncated after this many steps
+    diagonals: bool = True  # agents can move diagonally
+    no_op: bool = False  # agents have an action that does nothing
+    doors: bool = False  # D is a door that must be opened, and not floor
+    door_steps: int = 10  # an opened door closes after this many steps, once it is empty
+    collisions: bool = False  # agents cannot share a cell
+    dirt_interval: int = 4  # steps between falls of dirt
+    dirt_share: float = 0.05  # a fall covers a share of the floor drawn uniformly from 0 to this
+    dirt_gain: float = 0.1  # dirt that a fall adds to a cell
+    max_cell_dirt: float = 1.0  # the most dirt in one cell
+    max_total_dirt: float = 20.0  # the most dirt on the whole floor
+    clean_amount: float = 1.0  # the most dirt that one clean removes
+    smear: float = 0.0  # share of a cell's dirt that an agent drags along as it leaves
+    end_when_clean: bool = False  # terminate when no dirt is left
+    clean_reward: float = 0.5  # reward for a clean that removes dirt
+    failed_clean_reward: float = -0.01  # reward for a clean that removes none
+    blocked_reward: float = -0.01  # reward for a blocked move
+    view_radius: int = 3  # an agent sees this many cells in each direction
+    whole_map: bool = False  # agents see the whole map, through walls, in place of a window
+    frame_stack: int = 1  # observations stacked along the channels, oldest first
 
     def __post_init__(self) -> None:
         limits = {
@@ -109,7 +88,7 @@ class DirtFactory(gym.Env[Array, Any]):
 
     def __init__(self, render_mode: str | None = None, **settings: Any) -> None:
         self.settings = s = Settings(**settings)
-        self.render_mode = render_mode
+        self.render_mode, self.max_episode_steps = render_mode, s.episode_steps
         level = read_level(s.level, least_floor=max(2, s.num_agents if s.collisions else 1))
         self.margin = s.view_radius
         self.inside = np.s_[self.margin : -self.margin, self.margin : -self.margin]

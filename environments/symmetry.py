@@ -5,7 +5,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from environments.adapters import Array, Env, Step, Tidy
+from environments.adapters.base import Array, Env, Step
+from environments.adapters.making import Tidy
 
 
 class Alternate(Tidy):

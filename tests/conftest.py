@@ -16,10 +16,6 @@ from tests.command import plainrl  # noqa: E402, F401  (a fixture)
 from tests.scripts import SCRIPTS, Process  # noqa: E402
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "cuda: runs only where there is a GPU")
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs CUDA")

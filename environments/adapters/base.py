@@ -1,0 +1,48 @@
+"""What the adapters have in common."""
+
+from collections.abc import Iterator
+from typing import Any, SupportsFloat
+
+import gymnasium as gym
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Env = gym.Env[Any, Any]
+Wrapper = gym.Wrapper[Any, Any, Any, Any]
+Step = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
+
+HUGE = 1e15  # people write the largest float32 for "no bound"
+LOOSE = 1e8  # and sometimes a round number, such as 1e10
+
+# Keys of `info` under which a wrapper that alters a step passes on the environment's own figures.
+OWN_REWARD, OWN_STEPS = "_own_reward", "_own_steps"
+
+
+def layers(env: Env) -> Iterator[Env]:
+    """The wrappers from the outside in, and last the environment itself."""
+    yield env
+    if isinstance(env, gym.Wrapper):
+        yield from layers(env.env)
+
+
+class Adapter(Wrapper):
+    """A wrapper that only translates observations and actions, and keeps no state.
+
+    Both methods take any leading axes. `xp` is NumPy or another array library, so that an exported
+    policy is made from the very code that training ran.
+    """
+
+    def encode(self, obs: Any, xp: Any = np) -> Any:
+        return obs
+
+    def decode(self, action: Any, xp: Any = np) -> Any:
+        return action
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        obs, info = self.env.reset(seed=seed, options=options)
+        return self.encode(obs), info
+
+    def step(self, action: Any) -> Step:
+        obs, reward, terminated, truncated, info = self.env.step(self.decode(action))
+        return self.encode(obs), reward, terminated, truncated, info
