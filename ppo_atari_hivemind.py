@@ -4,250 +4,174 @@
     python ppo_atari_hivemind.py --initial-peers ADDRESS     # joins it
     python ppo_atari_hivemind.py --preset large-batch        # shares gradients, not weights
 
-This is ppo_atari.py (Schulman et al. 2017, arXiv:1707.06347) plus a `Swarm`. Peers find each other
+This is ppo_atari.py (Schulman et al. 2017, arXiv:1707.06347) plus `Swarm`. Peers find each other
 and average tensors through hivemind, as in Diskin et al. 2021 (arXiv:2106.10207). --peer-power
 adds the outer momentum of Douillard et al. 2023 (arXiv:2311.08105).
 
-It uses hivemind's hash table and averager, but not its optimiser, which can step on zero gradients
-after a failed round and takes a half-finished round for a success. Rounds fall between rollouts, so
-that the weights never change under a rollout that is being learned from.
+hivemind's own optimiser is not used: it can step on zero gradients after a failed round. Here
+rounds fall between rollouts, so the weights never change under one that is being learned from.
 
 There is no authentication: whoever can reach a peer's port can join and change the model.
 """
 
-import argparse
-import asyncio
 import copy
 import ctypes
-import errno
-import importlib
+import inspect
 import io
 import json
-import logging
 import math
-import multiprocessing.context
 import os
 import platform
-import random
 import re
-import reprlib
 import shlex
-import shutil
 import signal
-import socket
-import subprocess
 import sys
-import tempfile
 import threading
 import time
-import warnings
-from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import (
-    AbstractContextManager,
-    ExitStack,
-    closing,
-    contextmanager,
-    nullcontext,
-    suppress,
-)
-from dataclasses import KW_ONLY, asdict, dataclass, field, fields, replace
+from collections import ChainMap, defaultdict, deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import asdict, field
 from datetime import datetime
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from hashlib import sha256
-from importlib.metadata import PackageNotFoundError, version
+from importlib import import_module
+from importlib.metadata import version
 from pathlib import Path
 from statistics import fmean
 from types import SimpleNamespace
-from typing import IO, Annotated, Any, Literal, NamedTuple, Self, get_args, get_type_hints
+from typing import IO, Annotated, Any, Literal, Self, TypedDict, get_type_hints
 
 # Read when torch loads. Idle threads that spin for longer starve a second run on the same cores.
 os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
-import filelock
 import gymnasium as gym
-import imageio.v2 as imageio
 import joblib
-import numpy as np
-import pydantic
 import torch
 import tyro
-from annotated_types import Ge, Gt, Le, Lt, MinLen
-from gymnasium import spaces
+from filelock import FileLock, Timeout
 from numpy.typing import NDArray
+from pydantic import Field, Json, JsonValue, ValidationError, model_validator
+from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
+from torch.nn.utils import clip_grad_norm_
+from torch.optim import Adam, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils._pytree import tree_map_only
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-from common.atari import MAX_GRID, OBS_SHAPE, find_rom, make_atari_envs
+from common.atari import MAX_GRID, find_rom, make_atari_envs
 from common.layers import layer_init
+from environments import adapters
+from environments.adapters import Envs, Episode, Outcome, derive_seeds
+from swarm import Link, Plan, Refusal, State, Status, allocate_state, gradient_of
 
 Array = NDArray[Any]
-Envs = gym.vector.VectorEnv[Array, Array, Array]
-Episode = tuple[int, float, int]  # the step on which it ended, its return, its length
-
-# The ranges of settings, with the words that a refusal uses.
-Count = Annotated[int, Ge(1), Lt(2**63), "a whole number, at least 1"]
-Whole = Annotated[int, Ge(0), Lt(2**63), "a whole number from 0 to 2**63 - 1"]
-Size = Annotated[int, Ge(1), Le(100_000), "a whole number, at least 1 and at most 100,000"]
-Positive = Annotated[float, Gt(0), "above 0"]
-NonNegative = Annotated[float, Ge(0), "at least 0"]
-Fraction = Annotated[float, Ge(0), Le(1), "from 0 to 1"]
-Addresses = Annotated[tuple[str, ...], MinLen(1), "one or more addresses"]
+Count = Annotated[int, Field(ge=1, lt=2**63)]
+Whole = Annotated[int, Field(ge=0, lt=2**63)]
+Copies = Annotated[int, Field(ge=1, le=4096)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Keywords = dict[str, JsonValue] | Json[dict[str, JsonValue]]
+Addresses = Annotated[tuple[str, ...], Field(min_length=1)]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True, config={"extra": "forbid", "allow_inf_nan": False})
 class Args:
-    env_id: str = "ALE/Breakout-v5"
-    """an Atari game, or any Gymnasium id with image observations and discrete actions"""
-    sticky_actions: Annotated[float, Ge(0), Lt(1), "from 0 to under 1"] = 0.0
-    """chance that the game repeats the previous action; off even for v5 ids, which have 0.25"""
-    total_timesteps: Count = 10_000_000
-    """the most environment steps that this peer contributes, rounded up to whole rollouts"""
-    num_envs: Size = 8
-    """games played side by side"""
-    num_steps: Count = 128
-    """steps of each game in a rollout"""
-    update_epochs: Count = 4
-    """passes over each rollout; gradients mode makes one, as a second would find the same"""
-    num_minibatches: Count = 4
-    """gradient steps in each pass"""
-    learning_rate: Positive = 2.5e-4
-    """Adam's step size"""
-    anneal_lr: bool = True
-    """lower the learning rate linearly, to zero at the swarm's last step"""
-    adam_eps: Positive = 1e-5
-    """Adam's epsilon"""
-    gamma: Fraction = 0.99
-    """discount factor"""
-    gae_lambda: Fraction = 0.95
-    """GAE's lambda: 0 gives one-step errors, 1 gives whole returns"""
-    norm_adv: bool = True
-    """standardise the advantages in each minibatch"""
-    clip_coef: Positive = 0.1
-    """clip range of the probability ratio, and of the value's change"""
-    clip_vloss: bool = True
-    """clip the value loss round the old value"""
-    ent_coef: NonNegative = 0.01
-    """weight of the entropy bonus"""
-    vf_coef: NonNegative = 0.5
-    """weight of the value loss"""
-    max_grad_norm: Positive | None = 0.5
-    """limit on the norm of the whole gradient"""
-    target_kl: Positive | None = None
-    """end an update after an epoch whose approximate KL is above this"""
-    shared_trunk: bool = True
-    """actor and critic share one convolutional trunk"""
-    trunk_gain: Positive = 2**0.5
-    """scale of the trunk's initial weights"""
-    policy_gain: NonNegative = 0.01
-    """scale of the policy head's initial weights; small, so that play starts uniform"""
-    value_gain: NonNegative = 1.0
-    """scale of the value head's initial weights"""
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """arithmetic of the trunk; auto is bfloat16 on a CPU that has it, otherwise float32"""
-    cuda_graphs: bool = True
-    """on a GPU, replay acting and updating as CUDA graphs; turn off to debug"""
+    # Everyday:
+    env_id: str = "ALE/Breakout-v5"  # an Atari game, or any Gymnasium id with images and buttons
+    total_timesteps: Count = 10_000_000  # the most that this peer plays; see --swarm-timesteps
+    preset: str | None = None  # a group of settings: quick, fast, eight-epochs or large-batch
+    seed: Whole = 1  # of the weights, the sampling and the environments
+    run_dir: Path | None = None  # this run's directory, in place of a new one under --log-dir
+    resume: Path | None = None  # go on with the run in this directory
+    evaluate: Path | None = None  # train nothing: play the policy of this run
+    init_from: Path | None = None  # start from the weights of this run
+    capture_video: bool = False  # save an evaluation episode under videos/ in the run directory
 
-    mode: Literal["local", "gradients"] = "local"
-    """each peer makes PPO updates and rounds average the weights; or each round is one Adam step"""
-    swarm_timesteps: Count = 10_000_000
-    """environment steps of the whole run, over all peers"""
-    target_batch_size: Count = 32768
-    """the swarm's environment steps between rounds"""
-    averaging_compression: bool = False
-    """send large gradients in 8 bits, and what else can bear it in float16"""
-    matchmaking_time: Positive = 4.0
-    """seconds that a round waits for a peer that has gone quiet"""
-    averaging_timeout: Positive = 15.0
-    """seconds after which finding a group, or averaging with it, has failed"""
-    run_id: Annotated[str, pydantic.Field(pattern=r"^[\w-]*$"), "letters, digits, - and _"] = "ppo"
-    """name of the collaboration"""
-    initial_peers: tuple[str, ...] = ()
-    """addresses of peers to join; with none, this peer starts a swarm"""
-    host_maddrs: Addresses = ("/ip4/127.0.0.1/tcp/0",)
-    """where to listen. Whoever can reach it can join and change the model: use a private network"""
-    announce_maddrs: tuple[str, ...] = ()
-    """addresses at which others reach this peer, if not those that it listens on"""
-    client_mode: bool = False
-    """behind a firewall: only connect to others, and never be connected to"""
+    # Swarm:
+    initial_peers: tuple[str, ...] = ()  # addresses of peers to join; with none, start a swarm
+    swarm_timesteps: Count = 10_000_000  # steps of the whole run, over all peers
+    target_batch_size: Count = 32768  # the swarm's steps between rounds of averaging
+    mode: Literal["local", "gradients"] = "local"  # average weights, or gradients for one Adam step
+    peer_power: Fraction = 0.0  # momentum takes n peers' mean change n to this power times as far
+    averaging_compression: bool = False  # send large gradients in 8 bits, and weights in float16
+    matchmaking_time: Positive = 4.0  # seconds that a round waits for a peer that has gone quiet
+    averaging_timeout: Positive = 15.0  # seconds after which a round has failed
+    run_id: Annotated[str, Field(pattern=r"^[\w-]*$")] = "ppo"  # the swarm's name
+    host_maddrs: Addresses = ("/ip4/127.0.0.1/tcp/0",)  # where to listen; all who reach it can join
+    announce_maddrs: tuple[str, ...] = ()  # where others reach this peer, if that is elsewhere
+    client_mode: bool = False  # behind a firewall: connect to others, and never be connected to
 
-    seed: Whole = 1
-    """seed of the weights, the sampling and the environments"""
-    device: str = "auto"
-    """auto, cpu, cuda or cuda:N"""
-    num_threads: Annotated[int, Ge(1), Le(1024), "at least 1 and at most 1,024"] | None = None
-    """CPU threads to compute with; None is one for each core that this process may use"""
-    exp_name: str = Path(__file__).stem
-    """name of the experiment, used in the run directory's name"""
-    log_dir: str = "runs"
-    """where run directories go"""
-    run_dir: str | None = None
-    """this run's directory, in place of a new name under --log-dir"""
-    resume: str | None = None
-    """go on with the run in this directory"""
-    eval_episodes: Annotated[int, Ge(0), Le(10**6), "a whole number from 0 to a million"] = 10
-    """episodes played after training, or by --evaluate; 0 skips them"""
-    eval_max_steps: Count = 27_000
-    """an evaluation episode is cut off after this many steps"""
-    capture_video: bool = False
-    """save an evaluation episode under videos/ in the run directory"""
-    max_minutes: Positive | None = None
-    """stop cleanly after training for this long"""
-    checkpoint_minutes: NonNegative = 10.0
-    """time between checkpoints"""
+    # PPO:
+    num_envs: Copies = 8  # games played side by side
+    num_steps: Count = 128  # steps of each game in a rollout
+    update_epochs: Count = 4  # passes over each rollout; always one in gradients mode
+    num_minibatches: Count = 4  # gradient steps in each pass
+    learning_rate: Positive = 2.5e-4  # Adam's step size
+    anneal_lr: bool = True  # lower it linearly, to zero at the swarm's last step
+    adam_eps: Positive = 1e-5  # Adam's epsilon
+    gamma: Fraction = 0.99  # discount factor
+    gae_lambda: Fraction = 0.95  # 0 gives one-step errors, 1 gives whole returns
+    value_lambda: Fraction | None = None  # the same for the critic's targets, if it differs
+    norm_adv: bool = True  # standardise the advantages in each minibatch
+    clip_coef: Positive = 0.1  # clip range of the probability ratio, and of the value's change
+    clip_vloss: bool = True  # clip the value loss round the old value
+    ent_coef: NonNegative = 0.01  # weight of the entropy bonus
+    vf_coef: NonNegative = 0.5  # weight of the value loss
+    max_grad_norm: Positive | None = 0.5  # limit on the norm of the whole gradient
+    target_kl: Positive | None = None  # end an update after an epoch whose KL is above this
 
-    _: KW_ONLY
-    auto_resume: bool = False
-    """with --run-dir: start the run, go on with it, or print its result, whichever is due"""
-    track: bool = False
-    """log to Weights & Biases too"""
-    wandb_project_name: str = "plainrl"
-    """the W&B project"""
-    wandb_entity: str | None = None
-    """the W&B team"""
-    env_kwargs: dict[str, pydantic.JsonValue] = field(default_factory=dict, hash=False)
-    """keywords for gym.make, as a JSON object"""
-    env_wrappers: tuple[str, ...] = ()
-    """wrappers for each environment, as module:Name, innermost first"""
-    legacy_env: bool = False
-    """prepare the environment as runs of format 1 did; it is set for those"""
+    # Network:
+    network: Literal["nature", "small"] = "nature"  # the trunk of Mnih et al. 2015, or of 2013
+    normalize_obs: bool = False  # standardise each pixel by its running mean and variance
+    shared_trunk: bool = True  # actor and critic share one trunk
+    trunk_gain: Positive = 2**0.5  # scale of the trunk's initial weights
+    policy_gain: NonNegative = 0.01  # the policy head's; small, so that play starts uniform
+    value_gain: NonNegative = 1.0  # the value head's
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"  # of the trunk
+    cuda_graphs: bool = False  # run the network through torch.compile, with CUDA graphs on a GPU
 
-    network: Literal["nature", "small"] = "nature"
-    """the trunk of Mnih et al. 2015, or that of 2013, which takes a third of the arithmetic"""
-    normalize_obs: bool = False
-    """standardise each pixel by its running mean and variance, as a grid's codes always are"""
-    clip_rewards: tyro.conf.DisallowNone[bool | None] = None
-    """the learner sees the signs of rewards; by default only on Atari, and others are scaled"""
-    peer_power: Fraction = 0.0
-    """local mode: momentum carries the mean of n peers' changes n to this power times as far"""
+    # Environment:
+    sticky_actions: Annotated[float, Field(ge=0, lt=1)] = 0.0  # chance that an action repeats
+    clip_rewards: bool | None = None  # learn from the signs of rewards; by default only on Atari
+    env_kwargs: Keywords = field(default_factory=dict, hash=False)  # for gym.make, as JSON
+    env_wrappers: tuple[str, ...] = ()  # as module:Name, innermost first
+    env_format: Literal[2, 3] = 3  # prepare it as runs of this format did; set for stored runs
+    legacy_env: bool = False  # the same for format 1
+
+    # Run:
+    config: Path | None = None  # a JSON file of settings, such as a run's config.json
+    device: str = "auto"  # auto, cpu, cuda or cuda:N
+    num_threads: Copies | None = None  # CPU threads; by default as many as help
+    exp_name: str = Path(__file__).stem  # used in the run directory's name
+    log_dir: Path = Path("runs")  # where run directories go
+    auto_resume: bool = False  # go on with --run-dir if it holds a run
+    max_minutes: Positive | None = None  # stop cleanly after training for this long
+    checkpoint_minutes: NonNegative = 10.0  # time between checkpoints
+    keep_checkpoints: bool = False  # keep each one's weights under checkpoints/
+    eval_episodes: Annotated[int, Field(ge=0, le=10**6)] = 10  # after training, or by --evaluate
+    eval_max_steps: Count | None = None  # cut one off here; by default at its time limit, or 27,000
+    track: bool = False  # log to Weights & Biases too
+    wandb_project_name: str = "plainrl"  # the W&B project
+    wandb_entity: str | None = None  # the W&B team
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def checked(cls, settings: Any, check: Any) -> Any:
+        with user_error("bad setting", ValidationError):
+            return check(settings)
 
     def __post_init__(self) -> None:
-        check_settings(self)
         batch = self.num_envs * self.num_steps
-        rule = f"a divisor of --num-envs x --num-steps ({batch}) that leaves 2 or more steps each"
-        require(self, "num_minibatches", rule, lambda x: batch % x == 0 and batch // x >= 2)
-        rule = "above --matchmaking-time"
-        require(self, "averaging_timeout", rule, lambda x: x > self.matchmaking_time)
+        if batch % self.num_minibatches or batch < 2 * self.num_minibatches:
+            raise UserError(f"--num-minibatches must divide {batch} steps into parts of 2 or more")
+        if self.averaging_timeout <= self.matchmaking_time:
+            raise UserError("--averaging-timeout must be above --matchmaking-time")
 
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "large-batch": dict(
-        mode="gradients",
-        target_batch_size=32768,
-        num_envs=8,
-        num_steps=128,
-        num_minibatches=4,
-        update_epochs=1,
-        learning_rate=2.5e-4,
-        anneal_lr=False,
-        clip_coef=0.1,
-        vf_coef=1.0,
-        clip_vloss=False,
-        ent_coef=0.01,
-    ),
     "eight-epochs": dict(
         update_epochs=8, clip_coef=0.2, vf_coef=1.0, clip_vloss=False, adam_eps=1e-8
     ),
@@ -267,6 +191,20 @@ PRESETS: dict[str, dict[str, Any]] = {
         target_batch_size=4096,
         peer_power=1.0,
     ),
+    "large-batch": dict(
+        mode="gradients",
+        target_batch_size=32768,
+        num_envs=8,
+        num_steps=128,
+        num_minibatches=4,
+        update_epochs=1,
+        learning_rate=2.5e-4,
+        anneal_lr=False,
+        clip_coef=0.1,
+        vf_coef=1.0,
+        clip_vloss=False,
+        ent_coef=0.01,
+    ),
 }
 
 
@@ -281,12 +219,13 @@ def make_envs(args: Args, num_envs: int, evaluation: bool = False) -> Envs:
             sticky_actions=args.sticky_actions,
             serve=evaluation,
             video=evaluation and args.capture_video,
-            num_threads=args.num_threads or joblib.cpu_count(),
+            num_threads=torch.get_num_threads(),
             env_kwargs=args.env_kwargs,
             env_wrappers=args.env_wrappers,
             clip_rewards=clips_rewards(args),
             keep_grids=not args.legacy_env,
             legacy=args.legacy_env,
+            env_format=args.env_format,
         )
 
 
@@ -298,41 +237,20 @@ def clips_rewards(args: Args) -> bool:
 # ---- Network ----
 
 
-def nature_cnn(gain: float, planes: int = 4) -> nn.Sequential:
-    return nn.Sequential(
-        layer_init(nn.Conv2d(planes, 32, kernel_size=8, stride=4), gain),
-        nn.ReLU(inplace=True),
-        layer_init(nn.Conv2d(32, 64, kernel_size=4, stride=2), gain),
-        nn.ReLU(inplace=True),
-        layer_init(nn.Conv2d(64, 64, kernel_size=3, stride=1), gain),
-        nn.ReLU(inplace=True),
-        nn.Flatten(),
-        layer_init(nn.Linear(64 * 7 * 7, 512), gain),
-        nn.ReLU(inplace=True),
-    )
-
-
 def make_trunk(shape: tuple[int, ...], args: Args) -> nn.Sequential:
-    planes, height, width = shape
-    if max(height, width) <= MAX_GRID:  # a grid of codes: look at each cell with its neighbours
-        first = nn.Conv2d(planes, 16, kernel_size=3, padding=1)
-        second = nn.Conv2d(16, 32, kernel_size=3, stride=2, padding=1)
-        cells = math.ceil(height / 2) * math.ceil(width / 2)
+    planes, width = shape[0], 256
+    if max(shape[1:]) <= MAX_GRID:  # a grid of codes: look at each cell with its neighbours
+        convolutions = [nn.Conv2d(planes, 16, 3, padding=1), nn.Conv2d(16, 32, 3, 2, padding=1)]
     elif args.network == "small":
-        first = nn.Conv2d(planes, 16, kernel_size=8, stride=4)
-        second = nn.Conv2d(16, 32, kernel_size=4, stride=2)
-        cells = 9 * 9
+        convolutions = [nn.Conv2d(planes, 16, 8, stride=4), nn.Conv2d(16, 32, 4, stride=2)]
     else:
-        return nature_cnn(args.trunk_gain, planes)
-    return nn.Sequential(
-        layer_init(first, args.trunk_gain),
-        nn.ReLU(inplace=True),
-        layer_init(second, args.trunk_gain),
-        nn.ReLU(inplace=True),
-        nn.Flatten(),
-        layer_init(nn.Linear(32 * cells, 256), args.trunk_gain),
-        nn.ReLU(inplace=True),
-    )
+        convolutions = [nn.Conv2d(planes, 32, 8, stride=4), nn.Conv2d(32, 64, 4, stride=2)]
+        convolutions, width = [*convolutions, nn.Conv2d(64, 64, 3)], 512
+    trunk = nn.Sequential()
+    for convolution in convolutions:
+        trunk.extend([layer_init(convolution, args.trunk_gain), nn.ReLU(inplace=True)])
+    linear = layer_init(nn.Linear(trunk(torch.zeros(shape)).numel(), width), args.trunk_gain)
+    return trunk.extend([nn.Flatten(), linear, nn.ReLU(inplace=True)])
 
 
 class RunningMoments(nn.Module):
@@ -345,7 +263,8 @@ class RunningMoments(nn.Module):
         self.var = nn.Buffer(torch.full(shape, first_std**2))
 
     def update(self, batch: Tensor) -> None:
-        var, mean = torch.var_mean(batch.float(), dim=0, correction=0)
+        mean = batch.float().mean(0)
+        var = (batch - mean).square_().mean(0)
         self.batches.add_(1)
         weight, shift = 1 / self.batches, mean - self.mean
         self.mean.add_(weight * shift)
@@ -355,26 +274,27 @@ class RunningMoments(nn.Module):
 class Agent(nn.Module):
     def __init__(self, envs: Envs, args: Args, device: torch.device) -> None:
         super().__init__()
-        shape = envs.single_observation_space.shape or OBS_SHAPE
-        self.num_actions = spaces.flatdim(envs.single_action_space)
+        shape = envs.obs_shape
         self.trunk = make_trunk(shape, args)
         self.critic_trunk = None if args.shared_trunk else make_trunk(shape, args)
         width = self.trunk(torch.zeros(2, *shape)).shape[1]
-        self.actor = layer_init(nn.Linear(width, self.num_actions), args.policy_gain)
+        self.actor = layer_init(nn.Linear(width, envs.num_actions), args.policy_gain)
         self.critic = layer_init(nn.Linear(width, 1), args.value_gain)
 
         self.sees_codes = max(shape[1:]) <= MAX_GRID
         normalizes = args.normalize_obs or self.sees_codes
         self.obs_moments = RunningMoments((1, *shape), 255.0) if normalizes else None
         self.return_moments = None if clips_rewards(args) else RunningMoments((), 1.0)
-        self.mixed = use_bfloat16(args.precision, device)  # mixed precision
+        self.device, self.bfloat16 = device, precision(args, device) == "bfloat16"
         # Convolutions are fastest with the channels last in memory. The shapes stay as they are.
         self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        if args.cuda_graphs:
+            self.compile(mode="reduce-overhead")
 
     def inputs(self, obs: Tensor) -> Tensor:
         """From values of 0 to 255 to what the trunk reads. The work is in place, on a copy."""
         if self.obs_moments is None:
-            return obs.to(torch.bfloat16 if self.mixed else torch.float32, copy=True).div_(255)
+            return obs.to(torch.bfloat16 if self.bfloat16 else torch.float32, copy=True).div_(255)
         # The still background becomes zero, and what moves becomes large.
         centred = obs.to(torch.float32, copy=True).sub_(self.obs_moments.mean)
         if self.sees_codes:  # no clamp, which would make rare codes look alike
@@ -383,8 +303,8 @@ class Agent(nn.Module):
 
     def forward(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         """From (batch, 4, 84, 84): log π (batch, actions) and values (batch,)."""
-        with torch.autocast(obs.device.type, torch.bfloat16, self.mixed, cache_enabled=False):
-            inputs = self.inputs(obs)
+        with torch.autocast(obs.device.type, torch.bfloat16, self.bfloat16):
+            inputs = self.inputs(obs.contiguous(memory_format=torch.channels_last))
             hidden = self.trunk(inputs)
             critic_hidden = hidden if self.critic_trunk is None else self.critic_trunk(inputs)
         # The heads stay in float32: bfloat16's three digits would blur a ratio clipped at 1 ± 0.1.
@@ -392,117 +312,75 @@ class Agent(nn.Module):
         return logits.log_softmax(-1), values.squeeze(-1)
 
     @torch.no_grad()
-    def act(self, obs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def act(self, obs: Array | Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Sampled actions, log π and values."""
-        log_pi, values = self(obs)
-        # The Gumbel-max trick. torch.distributions checks its input, which no CUDA graph can do.
-        actions = (log_pi - torch.empty_like(log_pi).exponential_().log()).argmax(-1)
-        return actions, log_pi, values
+        log_pi, values = self(torch.as_tensor(obs, device=self.device))
+        gumbel_noise = -(-torch.rand_like(log_pi).log()).log()  # its argmax is a sample of π
+        return (log_pi + gumbel_noise).argmax(-1), log_pi, values
 
-    @torch.no_grad()
-    def values(self, obs: Array) -> Array:
-        values: Tensor = self(torch.as_tensor(obs, device=next(self.parameters()).device))[1]
-        return values.cpu().numpy()
+    def values(self, obs: Array) -> Tensor:
+        return self.act(obs)[2]
 
 
 # ---- Buffer ----
 
 
 class Rollout:
-    """One rollout. Shapes start with (steps, envs); what the network reads is on its device."""
+    """One rollout, on the agent's device. Every field is (steps, envs, ...)."""
 
-    def __init__(
-        self, steps: int, envs: int, num_actions: int, device: torch.device, space: Any = None
-    ) -> None:
-        example = torch.as_tensor(space.low if space else np.zeros(OBS_SHAPE, np.uint8))
-        zeros = partial(torch.zeros, device=device)
-        with user_error("no room for the rollout; lower --num-steps or --num-envs", RuntimeError):
-            # With the channels last: reordered once here, not again in every epoch.
-            self.pixels = zeros(steps, envs, *example.movedim(0, -1).shape, dtype=example.dtype)
-        self.obs = self.pixels.movedim(-1, -3)
-        self.actions = zeros(steps, envs, dtype=torch.long)
-        self.log_pi = zeros(steps, envs, num_actions)
-        self.values = zeros(steps, envs)
-        self.advantages = zeros(steps, envs)
-        self.returns: Tensor | None = None  # the critic's targets, once they are estimated
-        self.rewards = np.zeros((steps, envs), dtype=np.float32)
-        self.next_values = np.zeros((steps, envs), dtype=np.float32)
-        self.ended = np.zeros((steps, envs), dtype=bool)
+    def __init__(self, envs: Envs, args: Args, device: torch.device) -> None:
+        size = args.num_steps, args.num_envs
+        with device, user_error("no room for the rollout; lower --num-steps", RuntimeError):
+            self.obs = torch.zeros(*size, *envs.obs_shape, dtype=torch.uint8)
+            self.actions = torch.zeros(size, dtype=torch.long)
+            self.log_pi = torch.zeros(*size, envs.num_actions)
+            self.values, self.next_values = torch.zeros(size), torch.zeros(size)
+            self.rewards, self.ended = torch.zeros(size), torch.zeros(size, dtype=torch.bool)
+            self.advantages, self.returns = torch.zeros(size), torch.zeros(size)
 
-    def minibatch(self, indices: Tensor) -> tuple[Tensor, ...]:
-        """Observations, actions, log π, values and advantages of the chosen steps."""
-        obs = pick(self.obs.movedim(-3, -1), indices).movedim(-1, -3)
-        others = self.actions, self.log_pi, self.values, self.advantages
-        return obs, *(pick(tensor, indices) for tensor in others)
-
-
-def pick(tensor: Tensor, indices: Tensor) -> Tensor:
-    """Rows of a (steps, envs, ...) tensor, counted through steps and environments."""
-    return tensor.flatten(0, 1).index_select(0, indices)
+    def minibatch(self, indices: Tensor) -> SimpleNamespace:
+        """The chosen steps of every field, counted through steps and environments."""
+        rows = {name: x.flatten(0, 1).index_select(0, indices) for name, x in vars(self).items()}
+        return SimpleNamespace(**rows)
 
 
 # ---- The mathematics ----
 
 
 def compute_gae(
-    rewards: Array, values: Array, next_values: Array, ended: Array, gamma: float, lam: float
-) -> Array:
+    rewards: Tensor, values: Tensor, next_values: Tensor, ended: Tensor, gamma: float, lam: float
+) -> Tensor:
     """Generalised advantage estimates (Schulman et al. 2016, eq. 16). All shapes are (steps, envs).
 
     `next_values` is zero after a terminal state, and the value of the last observation after a
     time limit: running out of time says nothing about how good the state was.
     """
-    advantages: Array = rewards + gamma * next_values - values
+    advantages, decay = rewards + gamma * next_values - values, gamma * lam * ~ended
     for t in reversed(range(len(rewards) - 1)):
-        advantages[t] += gamma * lam * ~ended[t] * advantages[t + 1]
+        advantages[t] += decay[t] * advantages[t + 1]
     return advantages
 
 
-def clipped_policy_loss(ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
-    """Minus the clipped surrogate objective (Schulman et al. 2017, eq. 7)."""
-    return -torch.min(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages).mean()
-
-
-def clipped_value_loss(
-    values: Tensor, old_values: Tensor, returns: Tensor, clip: float | None
-) -> Tensor:
-    """Half the mean squared error. With `clip`, moving further from the old value earns nothing."""
-    error = (values - returns).square()
-    if clip is not None:
-        clipped = old_values + (values - old_values).clamp(-clip, clip)
-        error = torch.max(error, (clipped - returns).square())
-    return 0.5 * error.mean()
-
-
-def ppo_loss(
-    log_pi: Tensor,
-    values: Tensor,
-    actions: Tensor,
-    old_log_pi: Tensor,
-    old_values: Tensor,
-    advantages: Tensor,
-    args: Args,
-    returns: Tensor | None = None,
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """The loss of a minibatch (Schulman et al. 2017, eq. 9), and metrics to log.
-
-    The two log π are (batch, actions), and the rest (batch,).
-    """
-    if returns is None:
-        returns = old_values + advantages
+def ppo_loss(agent: Agent, batch: SimpleNamespace, args: Args) -> dict[str, Tensor]:
+    """The "loss" of a minibatch (Schulman et al. 2017, eq. 7 and 9), among metrics to log."""
+    log_pi, values = agent(batch.obs)
+    log_ratio = (log_pi - batch.log_pi).gather(1, batch.actions[:, None]).squeeze(1)
+    ratio, advantages = log_ratio.exp(), batch.advantages
     if args.norm_adv:
         advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
-    log_ratio = (log_pi - old_log_pi).gather(1, actions[:, None]).squeeze(1)
-    ratio = log_ratio.exp()
+    clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
+    policy_loss = -torch.min(ratio * advantages, clipped_ratio * advantages).mean()
 
-    policy_loss = clipped_policy_loss(ratio, advantages, args.clip_coef)
-    value_clip = args.clip_coef if args.clip_vloss else None
-    value_loss = clipped_value_loss(values, old_values, returns, value_clip)
+    error = (values - batch.returns).square()
+    if args.clip_vloss:  # moving further from the old value earns nothing
+        clipped = batch.values + (values - batch.values).clamp(-args.clip_coef, args.clip_coef)
+        error = torch.max(error, (clipped - batch.returns).square())
+    value_loss = 0.5 * error.mean()
+
     entropy = -(log_pi.exp() * log_pi).sum(1).mean()
-    loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
-
-    kl = (old_log_pi.exp() * (old_log_pi - log_pi)).sum(1)
-    return loss, {
+    kl = (batch.log_pi.exp() * (batch.log_pi - log_pi)).sum(1)
+    return {
+        "loss": policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy,
         "policy_loss": policy_loss,
         "value_loss": value_loss,
         "entropy": entropy,
@@ -510,199 +388,128 @@ def ppo_loss(
         "kl_min": kl.min(),
         "kl_max": kl.max(),
         "approx_kl": (ratio - 1 - log_ratio).mean(),
-        "clipfrac": ((ratio - 1).abs() > args.clip_coef).float().mean(),
+        "clipfrac": (ratio != clipped_ratio).float().mean(),
         "ratio_deviation": (ratio - 1).abs().mean(),
     }
-
-
-def explained_variance(values: Tensor, returns: Tensor) -> float:
-    """1 for a perfect critic, 0 for one no better than a constant."""
-    return float(1 - (returns - values).var() / returns.var()) if returns.var() > 0 else 0.0
 
 
 # ---- Collect, update, evaluate ----
 
 
 def collect_rollout(
-    envs: Envs, obs: Array, agent: Agent, rollout: Rollout, args: Args
+    envs: Envs, obs: Array, agent: Agent, rollout: Rollout
 ) -> tuple[Array, list[Episode]]:
     """Play on from `obs` to fill the rollout. Returns the next `obs` and the finished games."""
-    act, episodes = graphed(agent.act, args, rollout.obs.device), []
-    rollout.next_values.fill(0)
-    for t in range(args.num_steps):
-        rollout.obs[t] = torch.as_tensor(obs, device=rollout.obs.device)
-        rollout.actions[t], rollout.log_pi[t], rollout.values[t] = act(rollout.obs[t])
+    episodes = []
+    rollout.next_values.zero_()
+    for t in range(len(rollout.obs)):
+        rollout.obs[t] = torch.as_tensor(obs, device=agent.device)
+        rollout.actions[t], rollout.log_pi[t], rollout.values[t] = agent.act(rollout.obs[t])
         obs, rewards, terminated, truncated, info = envs.step(rollout.actions[t].cpu().numpy())
-        rollout.rewards[t], rollout.ended[t] = rewards, terminated | truncated
-        timed_out = truncated & ~terminated
-        if timed_out.any():  # `obs` already shows the next game
-            rollout.next_values[t, timed_out] = agent.values(np.stack(info["final_obs"][timed_out]))
-        episodes += finished_episodes(info, t * args.num_envs)
+        rollout.rewards[t] = torch.as_tensor(rewards)
+        rollout.ended[t] = torch.as_tensor(terminated | truncated)
+        if (timed_out := truncated & ~terminated).any():  # `obs` already shows the next game
+            rollout.next_values[t, timed_out] = agent.values(info["next_obs"][timed_out])
+        episodes += info["episodes"]
 
-    following = np.vstack([rollout.values[1:].cpu().numpy(), agent.values(obs)])
-    rollout.next_values[~rollout.ended] = following[~rollout.ended]
+    following = torch.vstack([rollout.values[1:], agent.values(obs)])
+    rollout.next_values = torch.where(rollout.ended, rollout.next_values, following)
     return obs, episodes
 
 
 def estimate_advantages(agent: Agent, rollout: Rollout, args: Args) -> tuple[Tensor, Tensor]:
-    """The advantages for the policy, and the returns for the critic. Both are (steps, envs)."""
-    rewards, values = rollout.rewards, rollout.values.cpu().numpy()
-    if agent.return_moments is not None:
-        rewards = rewards / reward_scale(agent.return_moments, rollout, args.gamma)
-    gae = compute_gae(
-        rewards, values, rollout.next_values, rollout.ended, args.gamma, args.gae_lambda
-    )
-    advantages = torch.as_tensor(gae, device=rollout.values.device)
-    return advantages, rollout.values + advantages
-
-
-def reward_scale(moments: RunningMoments, rollout: Rollout, gamma: float) -> float:
-    """The usual size of a return, if over 1. Large errors of the critic would drown the policy."""
-    nothing = np.zeros_like(rollout.rewards)
-    returns = compute_gae(rollout.rewards, nothing, nothing, rollout.ended, gamma, lam=1)
-    moments.update(torch.as_tensor(returns.ravel(), device=moments.mean.device))
-    return max(1.0, math.sqrt(moments.var + moments.mean**2))
+    """The advantages for the policy, and the returns for the critic."""
+    rewards, moments = rollout.rewards, agent.return_moments
+    if moments is not None:  # unclipped rewards are scaled, or the critic's errors drown the policy
+        zeros = torch.zeros_like(rewards)
+        moments.update(compute_gae(rewards, zeros, zeros, rollout.ended, args.gamma, 1).flatten())
+        rewards = rewards / (moments.var + moments.mean**2).sqrt().clamp(min=1)
+    gae = partial(compute_gae, rewards, rollout.values, rollout.next_values, rollout.ended)
+    value_lambda = args.gae_lambda if args.value_lambda is None else args.value_lambda
+    return gae(args.gamma, args.gae_lambda), rollout.values + gae(args.gamma, value_lambda)
 
 
 def gradient_step(
-    agent: Agent, optimizer: torch.optim.Optimizer, rollout: Rollout, args: Args, indices: Tensor
+    agent: Agent, optimizer: Optimizer, batch: SimpleNamespace, args: Args
 ) -> dict[str, Tensor]:
-    """One step of the optimiser on the chosen steps, or their part in the swarm's step."""
-    obs, actions, old_log_pi, old_values, advantages = rollout.minibatch(indices)
-    returns = None if rollout.returns is None else pick(rollout.returns, indices)
-    log_pi, values = agent(obs)
-    loss, metrics = ppo_loss(
-        log_pi, values, actions, old_log_pi, old_values, advantages, args, returns
-    )
-    if args.mode == "gradients":
-        (loss * len(indices)).backward()  # `.grad` sums over samples until the next round
+    metrics = ppo_loss(agent, batch, args)
+    if args.mode == "gradients":  # they add up over samples, until a round takes the step
+        (metrics["loss"] * len(batch.obs)).backward()
     else:
         optimizer.zero_grad()
-        loss.backward()
-        limit = args.max_grad_norm or math.inf
-        metrics["grad_norm"] = nn.utils.clip_grad_norm_(weights_of(optimizer), limit)
+        metrics["loss"].backward()
+        metrics["grad_norm"] = clip_grad_norm_(agent.parameters(), args.max_grad_norm or math.inf)
         optimizer.step()
-    return {name: value.detach() for name, value in (metrics | {"loss": loss}).items()}
+    return {name: value.detach() for name, value in metrics.items()}
 
 
 def update_agent(
-    agent: Agent, optimizer: torch.optim.Optimizer, rollout: Rollout, args: Args
+    agent: Agent, optimizer: Optimizer, rollout: Rollout, args: Args
 ) -> dict[str, float]:
     """Learn from the rollout for some epochs. Returns the metrics of the last one."""
-    step = graphed(gradient_step, args, rollout.obs.device, optimizer)
     for _ in range(args.update_epochs if args.mode == "local" else 1):
-        order = torch.randperm(rollout.values.numel()).to(rollout.obs.device)
-        minibatches = order.chunk(args.num_minibatches)
-        epoch = [step(agent, optimizer, rollout, args, indices) for indices in minibatches]
-        metrics = summarize(epoch, rollout)
-        check_finite(loss=metrics["losses/loss"])
-        if args.target_kl is not None and metrics["losses/approx_kl"] > args.target_kl:
+        order = torch.randperm(rollout.values.numel(), device=agent.device)
+        batches = map(rollout.minibatch, order.chunk(args.num_minibatches))
+        epoch = [gradient_step(agent, optimizer, batch, args) for batch in batches]
+        metrics = {name: torch.stack([step[name] for step in epoch]) for name in epoch[0]}
+        if args.target_kl is not None and metrics["approx_kl"].mean() > args.target_kl:
             break
     if agent.obs_moments is not None:  # only now, so that the update saw what the policy saw
         agent.obs_moments.update(rollout.obs[::4].flatten(0, 1))  # these stacks hold each frame
-    return metrics
+    metrics |= {"kl_min": metrics["kl_min"].min(), "kl_max": metrics["kl_max"].max()}
+    unexplained = (rollout.returns - rollout.values).var() / rollout.returns.var()
+    metrics["explained_variance"] = 1 - unexplained
+    return {f"losses/{name}": value.mean().item() for name, value in metrics.items()}
 
 
-def set_learning_rate(optimizer: torch.optim.Optimizer, args: Args, step: int) -> float:
-    """Give the optimiser this step's rate, and return its first group's.
-
-    Each parameter group keeps its ratio to --learning-rate. One that a scheduler of
-    `torch.optim.lr_scheduler` drives is left to it.
-    """
+def set_learning_rate(optimizer: Optimizer, args: Args, step: int) -> None:
     fraction_remaining = 1 - step / args.swarm_timesteps if args.anneal_lr else 1
     for group in optimizer.param_groups:
-        ratio = group.setdefault("lr_ratio", group["lr"] / args.learning_rate)
-        if "initial_lr" not in group:
-            group["lr"] = ratio * args.learning_rate * fraction_remaining
-    return float(optimizer.param_groups[0]["lr"])
+        if "lr_ratio" in group:  # to --learning-rate; `Run` sets it, unless it has a scheduler
+            group["lr"] = group["lr_ratio"] * args.learning_rate * fraction_remaining
 
 
-def evaluate(agent: Agent, args: Args, directory: Path) -> list[tuple[float, int]]:
-    """The score and length of whole games, with sampled actions.
-
-    Each game has an emulator to itself. Taking the first games to finish would favour short ones.
-    """
-    device = next(agent.parameters()).device
-    torch_seed, *seeds = derive_seeds(args.seed, "evaluation", 1 + args.eval_episodes)
-    torch.manual_seed(torch_seed)
-    seed_globals(args.seed, "evaluation")
-    side_by_side = 16 if args.num_envs > 1 else 1  # a simulator may allow only one instance
-    games: list[tuple[float, int]] = []
-    for first in range(0, len(seeds), side_by_side):
-        group = seeds[first : first + side_by_side]
-        with (
-            closing(make_envs(args, len(group), evaluation=True)) as envs,
-            recording(directory if args.capture_video and first == 0 else None, fps=15) as video,
-        ):
-            obs, _ = envs.reset(seed=group)  # type: ignore[arg-type]
-            playing = np.ones(len(group), dtype=bool)
-            scores, lengths = np.zeros(len(group)), np.zeros(len(group), dtype=int)
-            while playing.any() and lengths.max() < args.eval_max_steps:
-                if video and playing[0]:
-                    video.append_data(envs.render()[0])  # type: ignore[index]
-                actions = agent.act(torch.as_tensor(obs, device=device))[0]
-                obs, _, _, _, info = envs.step(actions.cpu().numpy())
-                scores[playing] = info["episode"]["r"][playing]
-                lengths += playing
-                playing &= ~info["_episode"]
-        games += zip(scores.tolist(), lengths.tolist(), strict=True)
-    return games
+def evaluate(agent: Agent, envs: Envs, args: Args, directory: Path | None = None) -> list[Outcome]:
+    """Whole games with sampled actions, in an emulator of their own. Training is not disturbed."""
+    with examination(envs, args, directory) as exam:
+        for obs in exam.episodes():
+            while exam.playing:
+                obs = exam.step(agent.act(obs)[0].cpu())
+    return exam.outcomes
 
 
 # ---- The swarm ----
-
-
-class Status(NamedTuple):
-    """What a peer tells the others."""
-
-    epoch: int
-    step: int
-    samples: int  # of this epoch, with the rollout that it is playing
-    due: float  # when that rollout should end; 0 while it waits for the round
-    addresses: list[str]
-
-
-class Plan(NamedTuple):
-    """What a peer brings to an averaging."""
-
-    kind: str  # "weights" or "gradients"
-    epoch: int
-    peers: int
-    step: int
-    samples: int
-
-
-class State(NamedTuple):
-    """The swarm as its last round left it: what a peer needs in order to join."""
-
-    epoch: int
-    step: int
-    tensors: list[Tensor]
 
 
 class Swarm:
     """This peer's part in the collaboration.
 
     Once the peers have played `target_batch_size` steps between them, they meet for a round of
-    averaging and the next epoch starts. `step` counts all peers' steps up to the last round, and
-    `samples` this peer's since then.
+    averaging, and the next epoch starts.
     """
 
-    def __init__(self, agent: Agent, optimizer: torch.optim.Optimizer, args: Args) -> None:
+    def __init__(self, agent: Agent, optimizer: Optimizer, args: Args) -> None:
         self.optimizer, self.args = optimizer, args
-        self.weights = list(dict.fromkeys([*agent.parameters(), *weights_of(optimizer)]))
+        trained = [p for group in optimizer.param_groups for p in group["params"]]
+        self.weights = list(dict.fromkeys([*agent.parameters(), *trained]))
         self.statistics = [buffer for buffer in agent.buffers() if buffer.is_floating_point()]
-        self.velocity = [torch.zeros_like(p) for p in self.weights]  # of its changes, by round
-        self.epoch = self.step = self.samples = self.failed_rounds = 0
-        self.peers = self.max_peers = 1
-        self.rate = self.seconds = 0.0
-        self.pace = 0.0  # seconds that this peer's last rollout and update took
-        self.behind = False  # it has missed a round, and could not yet fetch the swarm's state
-        self.grad_norm: float | None = None
-        create_state(optimizer)
-        kinds = [kind for kind, _ in self.named_tensors()]
-        self.link = Link(self.weights, args, self.statistics, kinds)
+        self.velocity = [torch.zeros_like(p) for p in self.weights]  # of their change, by round
+        self.epoch = self.step = 0  # the rounds so far, and all peers' steps up to the last one
+        self.samples = 0  # this peer's steps since then
+        self.pace = self.waited = 0.0  # seconds: of the last rollout and update; in `contribute`
+        self.last_round = {"swarm/samples_per_second": 0.0}
+        allocate_state(optimizer)
+        saved = load_checkpoint(args.resume / "checkpoint.pt").get("swarm") if args.resume else None
+        self.link = Link(args, self.named_tensors(), shared_settings(args), saved, notify)
         self.close = self.link.close
+
+    def named_tensors(self) -> list[tuple[str, Tensor]]:
+        """What a joining peer receives, by kind: weights, the optimiser's state, and statistics."""
+        named = [("weights", p.data) for p in self.weights]
+        states = [self.optimizer.state.get(p, {}) for p in self.weights]
+        for name in sorted({name for state in states for name in state}):
+            named += [(name, state[name]) for state in states if torch.is_tensor(state.get(name))]
+        return named + [("statistics", buffer) for buffer in self.statistics]
 
     def join(self) -> None:
         """Start from the swarm's state, unless this peer is ahead and can share its own."""
@@ -711,24 +518,20 @@ class Swarm:
             self.adopt(state)
         self.begin_epoch()
         self.announce(playing=True)
-        if self.link.addresses:
-            notify(f"others can join with: --initial-peers {' '.join(self.link.addresses)}")
+        self.link.invite()
 
-    def contribute(self, stopped: Callable[[], object], args: Args | None = None) -> None:
+    def contribute(self, args: Args, stopped: Callable[[], object]) -> None:
         """Count a rollout, and return when the next can start: after a round, if one is due."""
-        self.args, self.behind = args or self.args, False
-        self.samples += self.args.num_steps * self.args.num_envs
-        arrived = time.monotonic()
+        self.args, arrived, is_in_step = args, time.monotonic(), True
+        self.samples += args.num_steps * args.num_envs
         self.pace = arrived - self.announced
         while not stopped():
             others = self.link.others()
-            self.peers = 1 + len(others)
-            self.max_peers = max(self.max_peers, self.peers)
             if any(peer.epoch > self.epoch for peer in others):
-                self.catch_up(max(others))
+                is_in_step = self.catch_up(max(others).epoch)
                 break
             samples = self.samples + sum(p.samples for p in others if p.epoch == self.epoch)
-            if samples < min(self.args.target_batch_size, self.args.swarm_timesteps - self.step):
+            if samples < min(args.target_batch_size, args.swarm_timesteps - self.step):
                 break
             if any(peer.due > time.time() + self.pace for peer in others):
                 break  # another rollout is better than waiting as long for a slow peer
@@ -738,32 +541,30 @@ class Swarm:
                 break
             time.sleep(0.05)
         if not stopped():
-            self.announce(playing=True)
-        self.seconds += time.monotonic() - arrived
+            self.announce(playing=True, counts=is_in_step)
+        self.waited += time.monotonic() - arrived
 
     def round(self) -> None:
         """End the epoch. If averaging fails, this peer ends it with what it has learned itself."""
-        own = Plan("weights", self.epoch, self.peers, self.step, self.samples)
-        group: list[Plan] | None = [own]
+        own = Plan("weights", self.epoch, self.link.peers, self.step, self.samples)
+        group = [own]
         if self.args.mode == "gradients":
             gradients = [gradient_of(p).div_(self.samples) for p in self.weights]
-            group = self.average([*gradients, *self.statistics], own._replace(kind="gradients"))
-            limit = self.args.max_grad_norm or math.inf
-            self.grad_norm = float(nn.utils.clip_grad_norm_(self.weights, limit))
-            if self.grad_norm > 0:
+            group = self.link.average(gradients + self.statistics, own._replace(kind="gradients"))
+            norm = clip_grad_norm_(self.weights, self.args.max_grad_norm or math.inf).item()
+            if norm > 0:
                 self.optimizer.step()
             self.optimizer.zero_grad(set_to_none=False)
+            self.last_round["losses/grad_norm"] = norm
         if group:  # in gradients mode too, or rounding and failed rounds would part the peers
             further = self.look_ahead()
-            if group := self.average([*further, *self.statistics], own):
+            if group := self.link.average(further + self.statistics, own):
                 for p, mean in zip(self.weights, further, strict=True):
                     p.data.copy_(mean)
-        group = group or [own]
-        samples = sum(plan.samples for plan in group)
-        self.rate = samples / (time.monotonic() - self.epoch_began)
-        self.epoch += 1
-        self.step = max(plan.step for plan in group) + samples
-        self.samples = 0
+        samples = sum(plan.samples for plan in group or [own])
+        self.step = max(plan.step for plan in group or [own]) + samples
+        self.epoch, self.samples = self.epoch + 1, 0
+        self.last_round["swarm/samples_per_second"] = samples / (time.monotonic() - self.began)
         self.begin_epoch()
 
     def look_ahead(self) -> list[Tensor]:
@@ -772,111 +573,57 @@ class Swarm:
         A mean moves only as far as one peer does, though it has n times the evidence. Momentum
         takes a lasting change 1 / (1 - β) times as far, without overshooting what has settled.
         """
-        beta = 1 - self.peers**-self.args.peer_power if self.args.mode == "local" else 0
+        beta = 1 - self.link.peers**-self.args.peer_power if self.args.mode == "local" else 0
         for velocity, start, p in zip(self.velocity, self.start, self.weights, strict=True):
             velocity.mul_(beta).add_(p.data - start.to(p))
         return [p.data + beta * v for p, v in zip(self.weights, self.velocity, strict=True)]
 
-    def average(self, tensors: list[Tensor], plan: Plan) -> list[Plan] | None:
-        """Replace the tensors with the peers' mean, weighted by samples, and return who took part.
-
-        A failure changes no tensor, and returns None.
-        """
-        if not all_finite(tensors):
-            raise FloatingPointError(f"non-finite {plan.kind} in epoch {self.epoch}")
-        if plan.peers == 1:
-            return [plan]
-        try:
-            means, group = self.link.average(tensors, plan)
-            if not all_finite(means):
-                raise ConnectionError(f"a peer sent non-finite {plan.kind}")
-        except ConnectionError as error:
-            self.fail(str(error))
-            return None
-        for tensor, mean in zip(tensors, means, strict=True):
-            tensor.copy_(mean)
-        return group
-
-    def catch_up(self, leader: Status) -> None:
-        """After a missed round. Until it has the swarm's state, this peer contributes nothing."""
-        # It stays announced, so the others wait: if they went on, it could be behind for ever.
+    def catch_up(self, epoch: int) -> bool:
+        """Fetch the state after a missed round. The others wait, or it might never catch up."""
         state = self.link.download()
-        self.behind = state is None or state.epoch < leader.epoch
-        if state and not self.behind:
+        if state and state.epoch >= epoch:
             self.adopt(state)
             self.begin_epoch()
-        else:
-            self.fail("no peer sent a usable state, so this one stays out of the rounds")
-            self.optimizer.zero_grad(set_to_none=False)
-            self.samples = 0
-
-    def fail(self, reason: str) -> None:
-        self.failed_rounds += 1
-        notify(f"round {self.epoch + 1} failed ({self.failed_rounds} so far): {reason}")
-
-    def named_tensors(self) -> list[tuple[str, Tensor]]:
-        """The weights, the optimiser's state and the running statistics, each with its kind."""
-        named = [("weights", p.data) for p in self.weights]
-        states = [self.optimizer.state.get(p, {}) for p in self.weights]
-        for name in sorted({name for state in states for name in state}):
-            named += [(name, state[name]) for state in states if torch.is_tensor(state.get(name))]
-        return named + [("statistics", buffer) for buffer in self.statistics]
-
-    def tensors(self) -> list[Tensor]:
-        return [tensor for _, tensor in self.named_tensors()]
+            return True
+        self.link.fail("no peer sent a usable state, so this one stays out of the rounds")
+        self.optimizer.zero_grad(set_to_none=False)
+        self.samples = 0
+        return False
 
     def adopt(self, state: State) -> None:
-        for tensor, theirs in zip(self.tensors(), state.tensors, strict=True):
+        for (_, tensor), theirs in zip(self.named_tensors(), state.tensors, strict=True):
             tensor.copy_(theirs)
         self.optimizer.zero_grad(set_to_none=False)
         self.epoch, self.step, self.samples = state.epoch, state.step, 0
 
     def begin_epoch(self) -> None:
-        copies = [tensor.to("cpu", copy=True).contiguous() for tensor in self.tensors()]
+        copies = [tensor.to("cpu", copy=True).contiguous() for _, tensor in self.named_tensors()]
         self.link.share(State(self.epoch, self.step, copies))
-        self.start = copies[: len(self.weights)]
-        self.epoch_began = time.monotonic()
+        self.start, self.began = copies[: len(self.weights)], time.monotonic()
 
-    def announce(self, playing: bool) -> None:
+    def announce(self, playing: bool, counts: bool = True) -> None:
         """A rollout counts from its start, so that two peers do not both play the last one."""
         samples = self.samples + playing * self.args.num_steps * self.args.num_envs
         due = time.time() + self.pace if playing else 0.0
         status = Status(self.epoch, self.step, samples, due, self.link.addresses)
-        self.link.announce(None if self.behind else status, lifetime=10 + playing * 2 * self.pace)
+        self.link.announce(status if counts else None, lifetime=10 + playing * 2 * self.pace)
         self.announced = time.monotonic()
 
-    def __str__(self) -> str:
-        return f"swarm at {self.step}/{self.args.swarm_timesteps}, peers {self.peers}; this one"
-
-    def stats(self) -> dict[str, float]:
-        return {
-            "swarm/epoch": self.epoch,
-            "swarm/steps": self.step,
-            "swarm/peers": self.peers,
-            "swarm/samples_per_second": self.rate,
-            "swarm/failed_rounds": self.failed_rounds,
-        } | ({} if self.grad_norm is None else {"losses/grad_norm": self.grad_norm})
+    def metrics(self) -> dict[str, float]:
+        link = {"swarm/peers": self.link.peers, "swarm/failed_rounds": self.link.failed_rounds}
+        return link | {"swarm/epoch": self.epoch, "swarm/steps": self.step} | self.last_round
 
     def result(self) -> dict[str, float]:
-        return {
-            "swarm_epoch": self.epoch,
-            "swarm_steps": self.step,
-            "max_peers": self.max_peers,
-            "failed_rounds": self.failed_rounds,
-            "averaging_seconds": self.seconds,
-        }
-
-    COUNTS = "epoch", "step", "samples", "max_peers", "failed_rounds"
+        own = dict(swarm_epoch=self.epoch, swarm_steps=self.step, averaging_seconds=self.waited)
+        return own | {"max_peers": self.link.max_peers, "failed_rounds": self.link.failed_rounds}
 
     def state_dict(self) -> dict[str, Any]:
-        gradients = [p.grad for p in self.weights if self.args.mode == "gradients"]
-        counts = {name: getattr(self, name) for name in self.COUNTS}
-        identity = self.link.identity if self.max_peers > 1 else {}  # if anyone will look for it
-        places = {"known": self.link.known, "identity": identity}
-        return counts | places | {"gradients": dict(enumerate(gradients))}
+        gradients = {i: p.grad for i, p in enumerate(self.weights) if self.args.mode == "gradients"}
+        own = dict(epoch=self.epoch, step=self.step, samples=self.samples, gradients=gradients)
+        return own | self.link.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update({name: state[name] for name in self.COUNTS})
+        self.epoch, self.step, self.samples = state["epoch"], state["step"], state["samples"]
         for i, gradient in state["gradients"].items():
             if gradient is not None:
                 gradient_of(self.weights[i]).copy_(gradient)
@@ -887,640 +634,71 @@ class Swarm:
 
 def train(args: Args) -> dict[str, Any]:
     """Train, evaluate, and return what is written to result.json."""
-    args = with_saved_settings(args)
-    device = set_up_torch(args)
-    with closing(make_envs(args, 1)) as envs:
-        agent, space = Agent(envs, args, device), envs.single_observation_space
-    rollout = Rollout(args.num_steps, args.num_envs, agent.num_actions, device, space)
-    optimizer = torch.optim.Adam(
-        agent.parameters(),
-        args.learning_rate,
-        eps=args.adam_eps,
-        fused=True,
-        capturable=uses_graphs(args, device),
-    )
+    args, device = set_up(args)
+    with closing(make_envs(args, args.num_envs)) as envs:
+        agent, rollout = Agent(envs, args, device), Rollout(envs, args, device)
+        if args.init_from and not args.resume:
+            load_agent(args.init_from, agent, envs, args)
+        optimizer = Adam(agent.parameters(), args.learning_rate, eps=args.adam_eps, fused=True)
 
-    with (
-        closing(Swarm(agent, optimizer, args)) as swarm,  # it forks: before the emulators' threads
-        closing(make_envs(args, args.num_envs)) as envs,
-        Run(args, agent=agent, optimizer=optimizer, swarm=swarm) as run,
-    ):
-        swarm.join()
-        # Peers with one --seed must not play the same games, so those who join add their name.
-        seeds = derive_seeds(args.seed, f"training from {run.step}{swarm.link.name}", args.num_envs)
-        if swarm.link.name:
-            torch.manual_seed(derive_seeds(args.seed, f"{swarm.link.name}{run.step}", 1)[0])
-            seed_globals(args.seed, f"{swarm.link.name}{run.step}")
-        obs, _ = envs.reset(seed=seeds)  # type: ignore[arg-type]
-        while swarm.step < args.swarm_timesteps and run.continues():
-            learning_rate = set_learning_rate(optimizer, args, swarm.step)
-            obs, episodes = collect_rollout(envs, obs, agent, rollout, args)
-            rollout.advantages, rollout.returns = estimate_advantages(agent, rollout, args)
-            metrics = update_agent(agent, optimizer, rollout, args)
-            swarm.contribute(stopped=lambda: run.signal, args=args)
-
-            run.advance(args.num_steps * args.num_envs, episodes)
-            run.bar.set_description_str(str(swarm), refresh=False)
-            run.log(metrics | swarm.stats() | {"charts/learning_rate": learning_rate})
-        swarm.link.leave()
-        envs.close()  # before the evaluation opens its own
-        return run.finish(lambda: evaluate(agent, args, run.dir), swarm)
+        with (
+            user_error("this peer cannot take part", Refusal),
+            closing(Swarm(agent, optimizer, args)) as swarm,
+            labelled(Run(args, envs=envs, agent=agent, optimizer=optimizer, swarm=swarm)) as run,
+        ):
+            swarm.join()
+            purpose = f"training from {run.step}{swarm.link.name}"  # peers may share a --seed
+            seed_everything(args.seed, purpose)
+            obs, _ = envs.reset(seed=derive_seeds(args.seed, purpose, args.num_envs))
+            while swarm.step < args.swarm_timesteps and run.continues():
+                set_learning_rate(optimizer, args, swarm.step)
+                obs, episodes = collect_rollout(envs, obs, agent, rollout)
+                rollout.advantages, rollout.returns = estimate_advantages(agent, rollout, args)
+                metrics = update_agent(agent, optimizer, rollout, args)
+                swarm.contribute(args, stopped=lambda: run.signal)
+                so_far = f"swarm at {swarm.step}/{args.swarm_timesteps}, peers {swarm.link.peers}"
+                run.bar.set_description_str(f"{so_far}; this one", refresh=False)
+                run.advance(args.num_steps * args.num_envs, episodes)
+                run.log(metrics | swarm.metrics())
+            swarm.link.leave()
+            return run.finish(lambda: evaluate(agent, envs, args, run.dir), **swarm.result())
 
 
 # ---- The algorithm ends here. The rest sets up the machine and keeps the run directory. ----
 
-Stage = Callable[[Tensor], Any]  # a tensor in, tensors out: a CUDA graph can capture it
+SMALL_NETWORK, USEFUL_THREADS = False, 1024  # what --device auto and --num-threads go by
+WITH_WEIGHTS = "network", "normalize_obs", "shared_trunk", "clip_rewards"  # --init-from takes these
 
 
-class Link:
-    """The connection to the other peers: a hash table of their `Status`, and an averager."""
+def load_agent(directory: Path, agent: Agent, envs: Envs, args: Args) -> int:
+    """Load the policy that a saved run plays, and return the run's steps."""
+    return int(load_checkpoint(directory / "checkpoint.pt", agent=agent, envs=envs)["global_step"])
 
-    def __init__(
-        self,
-        weights: Sequence[Tensor],
-        args: Args,
-        statistics: Sequence[Tensor] = (),
-        kinds: Sequence[str] = (),
-    ) -> None:
-        """`kinds` name the tensors of the swarm's state; by default, the weights and Adam's."""
-        self.args, self.key = args, f"{args.run_id}-peers"
-        self.helpers: list[Any] = []
-        self.epoch, self.expires, self.dialled = 0, 0.0, time.monotonic()
-        self.shapes = [list(tensor.shape) for tensor in (*weights, *statistics)]
-        adams = "weights", "exp_avg", "exp_avg_sq", "step"
-        self.kinds = list(kinds) or [kind for kind in adams for _ in weights]
-        shared = "sticky_actions shared_trunk gamma mode swarm_timesteps averaging_compression"
-        self.terms = {  # on which all peers must agree
-            "env_id": find_rom(args.env_id) or args.env_id,
-            "env_kwargs": shlex.quote(json.dumps(args.env_kwargs, sort_keys=True)),
-            "env_wrappers": shlex.join(args.env_wrappers),
-            "clip_rewards": clips_rewards(args),
-            "target_batch_size": args.target_batch_size,
-        } | {name: getattr(args, name) for name in shared.split()}
-        self.known = list(args.initial_peers)  # where the other peers were last seen
-        self.identity: dict[str, Any] = {}  # this peer's key and port, which a resume keeps
-        if args.resume:
-            path = Path(args.resume, "checkpoint.pt")
-            saved = load_checkpoint(path).get("swarm", {})
-            self.known = self.known or saved.get("known", [])
-            self.identity = saved.get("identity", {})
-        try:
-            self.connect()
-        except BaseException:
-            self.close()
-            raise
 
-    def connect(self, alone: bool = False) -> None:
-        """Reach the known peers and fetch their state. Only those typed by the user must answer."""
-        args, (Table, Averager) = self.args, hivemind_parts()
-        if args.client_mode and not self.known:
-            raise UserError("--client-mode cannot start a swarm; give --initial-peers")
-        peers = [] if alone else self.known
-        optional = bool(peers) and not args.initial_peers and not args.client_mode
-        advice = "cannot reach --initial-peers, or" if peers else "cannot"
-        self.table: Any = None
-        self.first_state: State | None = None
-        # hivemind leaves its sockets behind, so they get a folder, with the short path they need.
-        self.folder = Path(tempfile.mkdtemp(prefix="plainrl-", dir="/tmp"))
-        key, listen_at = self.folder / "key", args.host_maddrs
-        if can_keep_address(self.identity, args):
-            key.write_bytes(bytes.fromhex(self.identity["key"]))
-            listen_at = tuple(
-                re.sub("/tcp/0$", f"/tcp/{self.identity['port']}", a) for a in listen_at
-            )
-        with (
-            user_error(f"{advice} listen at --host-maddrs and --announce-maddrs", Exception),
-            suppress(Exception) if optional else nullcontext(),
-        ):
-            self.table = self.start(Table(peers, replace(args, host_maddrs=listen_at), key))
-        if self.table:
-            self.averager = self.start(Averager(self.shapes, self.table, args, self.kinds))
-            self.first_state = self.download() if peers else None
-        if peers and not self.first_state:
-            if not optional:
-                raise UserError(f"--initial-peers sent no usable state for --run-id {args.run_id}")
-            notify("no earlier peer answers: restarting the swarm from here, alone until one does")
-            self.close()
-            return self.connect(alone=True)
-        self.peer_id = str(self.table.peer_id)
-        self.name = self.peer_id if self.known else ""
-        self.addresses = [str(a) for a in self.table.get_visible_maddrs() if not args.client_mode]
-        port = re.search(r"/tcp/(\d+)", " ".join(self.addresses))
-        if port:
-            own_key = key.read_bytes().hex()
-            self.identity = {"key": own_key, "host": platform.node(), "port": int(port[1])}
+def shared_settings(args: Args) -> dict[str, Any]:
+    """Those on which all peers must agree."""
+    names = ["env_kwargs", "env_wrappers", "env_format", "legacy_env", "sticky_actions", "gamma"]
+    names += "shared_trunk", "mode", "swarm_timesteps", "target_batch_size", "averaging_compression"
+    game = {"env_id": find_rom(args.env_id) or args.env_id, "clip_rewards": clips_rewards(args)}
+    return game | {name: getattr(args, name) for name in names}
 
-    def start(self, helper: Any) -> Any:
-        helper.start()
-        self.helpers.append(helper)
-        helper.wait_until_ready(timeout=60)
-        return helper
 
-    def take_first_state(self) -> State | None:
-        state, self.first_state = self.first_state, None
-        return state
+def labelled(run: "Run") -> "Run":
+    """Add the mode and the batch sizes to the default name of its directory."""
+    if not ((args := run.args).resume or args.run_dir):
+        name, seed, started = run.dir.name.rsplit("__", 2)
+        label = f"{args.mode}-{args.num_envs}x{args.num_steps}-{args.target_batch_size}"
+        run.dir = run.dir.with_name(f"{name}-{label}__{seed}__{started}")
+    return run
 
-    def announce(self, status: Status | None, lifetime: float) -> None:
-        """Others count this peer for `lifetime` seconds. Of two entries, the later expiry wins."""
-        self.expires = max(self.expires + 1e-3, time.time() + lifetime)
-        entry, name = status and list(status), self.peer_id
-        with suppress(Exception):  # the next announcement makes up for it
-            stored = self.table.store(self.key, entry, self.expires, name, return_future=True)
-            stored.result(self.args.averaging_timeout)
 
-    def others(self) -> list[Status]:
-        if not all(helper.is_alive() for helper in self.helpers):
-            raise RuntimeError("a hivemind process has died")
-        found = None
-        with suppress(TimeoutError):  # cut off: this peer goes on alone
-            asked = self.table.get(self.key, latest=True, return_future=True)
-            found = asked.result(self.args.averaging_timeout)
-        entries = (found.value if found else {}).items()
-        others = [Status(*e.value) for name, e in entries if e.value and name != self.peer_id]
-        self.known = [address for peer in others for address in peer.addresses] or self.known
-        if self.known and not others and time.monotonic() - self.dialled > 5:
-            self.dialled = time.monotonic()
-            self.table.run_coroutine(partial(dial, self.known), return_future=True)
-        return others
+# ---- Run directory and command line: the same in every script ----
 
-    def average(self, tensors: list[Tensor], plan: Plan) -> tuple[list[Tensor], list[Plan]]:
-        """The group's means, and its members' plans."""
-        with self.averager.get_tensors() as means:
-            for mean, tensor in zip(means, tensors, strict=True):
-                mean.copy_(tensor)
-        timeout = self.args.averaging_timeout
-        options = dict(weight=plan.samples, timeout=timeout, allow_retries=False, wait=False)
-        try:
-            plans = self.averager.step(list(plan), **options).result(3 * timeout)
-        except Exception as error:
-            raise ConnectionError(str(error) or "timed out") from error
-        return list(means), [Plan(*plan) for plan in plans.values()]
-
-    def share(self, state: State) -> None:
-        """Offer this state to peers that join or fall behind."""
-        self.epoch = state.epoch
-        self.averager.shared = [state.epoch, state.step, self.terms, self.shapes], state.tensors
-        if not self.args.client_mode:
-            self.averager.state_sharing_priority = state.epoch
-            self.averager.allow_state_sharing = True
-
-    def download(self) -> State | None:
-        """A whole and finite state from the peer that is furthest on, if one can be had."""
-        deadline = time.monotonic() + self.args.averaging_timeout
-        while time.monotonic() < deadline:
-            found = None
-            with suppress(Exception):
-                found = self.averager.load_state_from_peers(timeout=4 * self.args.averaging_timeout)
-            if found:
-                (epoch, step, terms, shapes), tensors = found
-                flags = " ".join(as_flag(*term) for term in terms.items() - self.terms.items())
-                if flags:
-                    raise UserError(f"this peer does not match the swarm, which has {flags}")
-                if shapes != self.shapes:
-                    raise UserError("this peer's network does not match the swarm's")
-                if all_finite(tensors) and len(tensors) == len(self.kinds):
-                    return State(epoch, step, tensors)
-            time.sleep(0.5)
-        return None
-
-    def leave(self) -> None:
-        """Stay while others are still ending the last round, then tell them not to wait."""
-        deadline = time.monotonic() + self.args.matchmaking_time
-        with suppress(RuntimeError):  # a cluster's SIGTERM has ended the helpers too
-            while any(p.epoch < self.epoch for p in self.others()) and time.monotonic() < deadline:
-                time.sleep(0.05)
-            self.announce(None, lifetime=10)
-        self.close()
-
-    def close(self) -> None:
-        while self.helpers:
-            helper = self.helpers.pop()
-            with suppress(Exception):
-                if helper.is_alive():
-                    helper.shutdown()
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(helper.pid, signal.SIGKILL)  # with the daemon that it started
-            helper.join()
-        if hasattr(self, "folder"):
-            shutil.rmtree(self.folder, ignore_errors=True)
-
-
-async def dial(addresses: list[str], _table: Any, node: Any) -> None:
-    """In the table's process: call on peers that were lost. One that is back joins the table."""
-    from hivemind.p2p import PeerID
-    from hivemind.utils.multiaddr import Multiaddr
-
-    for address in addresses:
-        with suppress(Exception):
-            place, name = address.split("/p2p/")
-            await node.p2p._client.connect(PeerID.from_base58(name), [Multiaddr(place)])
-            await node.protocol.call_ping(PeerID.from_base58(name))
-
-
-def can_keep_address(identity: dict[str, Any], args: Args) -> bool:
-    """Not on another machine, nor if the port is taken, perhaps by a copy of this very run."""
-    if identity.get("host") != platform.node():
-        return False
-    host = re.match("/ip4/([^/]+)", args.host_maddrs[0])
-    with (
-        suppress(OSError),
-        socket.create_server((host[1] if host else "localhost", identity["port"])),
-    ):
-        return True
-    return False
-
-
-def create_state(optimizer: torch.optim.Optimizer) -> None:
-    """Make the optimiser allocate its state, by a step that is undone, to receive a peer's in."""
-    before = {p: p.detach().clone() for p in weights_of(optimizer)}
-    for p in before:
-        gradient_of(p)
-    optimizer.step()
-    for p, values in before.items():
-        p.data.copy_(values)
-        if "step" in optimizer.state.get(p, {}):
-            optimizer.state[p]["step"] *= 0
-
-
-def gradient_of(weights: Tensor) -> Tensor:
-    """Their gradient, or zeros. Frozen weights keep none, so that momentum cannot move them."""
-    gradient = torch.zeros_like(weights) if weights.grad is None else weights.grad
-    weights.grad = gradient if weights.requires_grad else None
-    return gradient
-
-
-def all_finite(tensors: list[Tensor]) -> bool:
-    return all(tensor.isfinite().all() for tensor in tensors)
-
-
-def as_flag(name: str, value: Any) -> str:
-    flag = name.replace("_", "-")
-    return f"--{'' if value else 'no-'}{flag}" if type(value) is bool else f"--{flag} {value}"
-
-
-@cache
-def hivemind_parts() -> tuple[Any, Any]:
-    """The table and the averager. hivemind is an extra, so importing this file skips it."""
-    advice = 'hivemind is missing: run pip install ".[hivemind]" in the plainrl checkout'
-    with user_error(advice, ModuleNotFoundError):
-        import hivemind
-        from hivemind import compression
-    if "HIVEMIND_LOGLEVEL" not in os.environ:  # it logs a traceback whenever a peer leaves
-        logging.getLogger("hivemind").setLevel(logging.CRITICAL)
-    if sys.platform == "linux":  # hivemind's choice needs a manager process, which Ctrl-C kills
-        torch.multiprocessing.set_sharing_strategy("file_descriptor")
-    show = sys.excepthook
-
-    def show_unless_cut_off(kind: type[BaseException], *details: Any) -> None:
-        """The thread that hands tensors to a helper complains here if a signal ends the helper."""
-        in_background = threading.current_thread() is not threading.main_thread()
-        if not (in_background and issubclass(kind, EOFError | ConnectionError)):
-            show(kind, *details)
-
-    sys.excepthook = show_unless_cut_off
-
-    class EightBit(compression.Uniform8BitQuantization):
-        """hivemind's cannot decode under NumPy 2.4, and cuts off the largest gradients.
-
-        These levels reach the largest value, and lie closer together near zero, where most are.
-        """
-
-        def quantize(self, tensor: Tensor, allow_inplace: bool = False) -> tuple[Array, Array]:
-            largest, roots = tensor.abs().max().clamp(min=1e-30), torch.arange(-127, 128) / 127
-            indices = 127 + (127 * tensor.sign() * (tensor.abs() / largest).sqrt()).round()
-            return indices.byte().numpy(), (largest * roots * roots.abs()).numpy()
-
-        def extract(self, message: Any) -> Tensor:  # a count, the 255 levels, the indices
-            levels = np.frombuffer(message.buffer, np.float32, count=255, offset=8)
-            indices = np.frombuffer(message.buffer, np.uint8, offset=8 + levels.nbytes)
-            return torch.from_numpy(levels[indices]).reshape(tuple(message.size))
-
-    # Peers decode, and encode their replies, with what is in this table.
-    compression.serialization._BASE_COMPRESSION_TYPES["UNIFORM_8BIT"] = eight_bit = EightBit()
-    exact, half = compression.NoCompression(), compression.Float16Compression()
-    codecs = {
-        "weights": half,
-        "gradients": compression.SizeAdaptiveCompression(1025, half, eight_bit),
-    }
-
-    class Helper(multiprocessing.context.ForkProcess):
-        """A process that signals to the peer's group do not reach, and that never outlives it."""
-
-        folder: Path | None = None  # of the sockets
-
-        def run(self) -> None:
-            def watch() -> None:
-                while os.getppid() == vars(self)["_parent_pid"]:
-                    time.sleep(0.2)
-                if self.folder:
-                    shutil.rmtree(self.folder, ignore_errors=True)
-                os.killpg(0, signal.SIGKILL)
-
-            os.setpgrp()
-            signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # a cluster may warn every process
-            torch.set_num_threads(1)
-            threading.Thread(target=watch, daemon=True).start()
-            super().run()
-
-    class Table(Helper, hivemind.DHT):
-        def __init__(self, peers: list[str], args: Args, key: Path | None = None) -> None:
-            self.folder = key.parent if key else None
-            hivemind.p2p.P2P._UNIX_SOCKET_PREFIX = f"/unix{self.folder or '/tmp'}/hivemind-"
-            hivemind.utils.MPFuture.reset_backend()  # a killed helper may have held its locks
-            hivemind.DHT.__init__(
-                self,
-                peers,
-                start=False,
-                client_mode=args.client_mode,
-                host_maddrs=args.host_maddrs,
-                announce_maddrs=args.announce_maddrs,
-                identity_path=key and str(key),
-                check_if_identity_free=False,
-                # Contact no public node, and open no port on the router.
-                use_ipfs=False,
-                use_relay=False,
-                use_auto_relay=False,
-                auto_nat=False,
-                nat_port_map=False,
-            )
-
-    class Averager(Helper, hivemind.DecentralizedAverager):
-        shared: tuple[list[Any], list[Tensor]]
-
-        def __init__(
-            self, shapes: list[list[int]], table: Table, args: Args, kinds: Sequence[str] = ()
-        ) -> None:
-            self.folder, self.compress = table.folder, args.averaging_compression
-            self.num_statistics, self.num_tensors = kinds.count("statistics"), len(shapes)
-            # Adam's squares would underflow in float16, and the statistics overflow.
-            halved = ("weights", "exp_avg") if self.compress else ()
-            by_tensor = [half if kind in halved else exact for kind in kinds]
-            hivemind.DecentralizedAverager.__init__(
-                self,
-                [torch.zeros(shape) for shape in shapes],
-                table,
-                start=False,
-                prefix=f"{args.run_id}-averager",
-                min_matchmaking_time=args.matchmaking_time,
-                request_timeout=0.75 * args.matchmaking_time,
-                next_chunk_timeout=args.matchmaking_time,
-                allreduce_timeout=args.averaging_timeout,
-                state_compression=compression.PerTensorCompression(by_tensor) if kinds else exact,
-                allow_state_sharing=False,
-            )
-
-        def get_current_state(self) -> Any:
-            return self.shared
-
-        async def add_p2p_handlers(self, p2p: Any, namespace: str) -> None:
-            async def linger(name: str, *request: Any) -> AsyncIterator[Any]:
-                async for reply in getattr(self, name)(*request):
-                    yield reply
-                await asyncio.sleep(0.1)  # a stream that closes at once can lose its last reply
-
-            handlers = {name: partial(linger, name) for name in dir(self) if name[:4] == "rpc_"}
-            await super().add_p2p_handlers(p2p, SimpleNamespace(**handlers), namespace=namespace)
-
-        async def _step(self, *, step: Any, future_for_init: Any) -> None:
-            plan = Plan(*self.serializer.loads(self.serializer.loads(step.data_for_gather)[2]))
-            # Knowing its size, a group starts when it is whole and does not sit out the wait.
-            self._matchmaking.target_group_size = plan.peers
-            group = 2 * plan.epoch + (plan.kind == "weights")
-            self._matchmaking.group_key_manager.group_bits = f"{group:b}"
-            codec = codecs[plan.kind] if self.compress else exact
-            by_tensor = [codec] * (self.num_tensors - self.num_statistics)
-            by_tensor += [exact] * self.num_statistics
-            self.allreduce_kwargs["compression"] = compression.PerTensorCompression(by_tensor)
-            await super()._step(step=step, future_for_init=future_for_init)
-
-        async def _run_allreduce_inplace_(self, tensors: Any, group: Any, **options: Any) -> None:
-            await super()._run_allreduce_inplace_(tensors, group, **options)
-            runner = self._running_groups[group.group_id].result()
-            if runner.banned_senders or runner.tensor_part_container.failed_size:
-                raise ConnectionError("a peer dropped out")  # hivemind would keep half an average
-
-    return Table, Averager
-
-
-def uses_graphs(args: Args, device: torch.device) -> bool:
-    return args.cuda_graphs and device.type == "cuda"
-
-
-def graphed(
-    function: Callable[..., Any],
-    args: Args,
-    device: torch.device,
-    optimizer: torch.optim.Optimizer | None = None,
-) -> Callable[..., Any]:
-    """On a GPU, `function` as a CUDA graph whose input is the last argument. Elsewhere, as it is.
-
-    A graph serves one rollout or one update. The next is captured anew, so it has whatever has
-    changed in between: a setting, a rate, a frozen layer, a tensor that was replaced.
-    """
-    if not uses_graphs(args, device):
-        return function
-    if optimizer and not all(group.get("capturable") for group in optimizer.param_groups):
-        warnings.warn("the optimiser is not capturable: updating without CUDA graphs", stacklevel=2)
-        return function
-    graph = CudaGraph(function, warm_up=1)
-
-    def call(*arguments: Any) -> Any:
-        graph.stage = partial(function, *arguments[:-1])
-        return graph(arguments[-1])
-
-    return call
-
-
-class CudaGraph:
-    """Replays a stage's GPU kernels in one launch, since launching them costs more than they do.
-
-    The first calls run the stage itself. They are the warm-up that capture needs and also real
-    steps of training, so nothing has to be undone. A replay runs no Python: numbers stay as they
-    were at the capture, and the stage cannot branch on a tensor or print one.
-    """
-
-    def __init__(self, stage: Stage, warm_up: int = 3) -> None:
-        self.stage, self.warm_up, self.calls = stage, warm_up, 0
-        self.graph, self.stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-
-    def __call__(self, batch: Tensor) -> Any:
-        self.calls += 1
-        if self.calls <= self.warm_up:
-            torch.cuda.synchronize()
-            with torch.cuda.stream(self.stream), warnings.catch_warnings():
-                warnings.filterwarnings("ignore", ".*capturable=True")  # it will be captured
-                output = self.stage(batch)
-            torch.cuda.synchronize()
-            return output
-        if self.calls == self.warm_up + 1:
-            self.input = batch.clone()
-            with torch.cuda.graph(self.graph, stream=self.stream):  # records, and runs nothing
-                self.output = self.stage(self.input)
-        self.input.copy_(batch)
-        self.graph.replay()
-        if isinstance(self.output, dict):  # copies, because the next replay overwrites them
-            return {name: tensor.clone() for name, tensor in self.output.items()}
-        return tuple(tensor.clone() for tensor in self.output)
-
-
-def use_bfloat16(precision: str, device: torch.device) -> bool:
-    """A CPU without bfloat16 instructions emulates them slowly, and a GPU has time to spare."""
-    native = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16", False)
-    return precision == "bfloat16" or (precision == "auto" and native)
-
-
-def set_up_torch(args: Args) -> torch.device:
-    """Seed and tune this process, and return the device."""
-    has_cuda = args.device != "cpu" and torch.cuda.is_available()
-    gpus = [f"cuda:{i}" for i in range(torch.cuda.device_count() if has_cuda else 0)]
-    name = {"auto": gpus[0] if gpus else "cpu", "cuda": "cuda:0"}.get(args.device, args.device)
-    if name not in ("cpu", *gpus):
-        raise UserError(f"--device {args.device} is not available; use {gpus or 'cpu'}")
-    if name != "cpu":
-        torch.cuda.set_device(name)
-    torch.set_num_threads(args.num_threads or min(torch.get_num_threads(), joblib.cpu_count()))
-    if platform.libc_ver()[0] == "glibc":
-        # Keep freed activations for the next minibatch, or the kernel must map and zero them anew.
-        for option in (-1, -3):  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD
-            ctypes.CDLL(None).mallopt(option, 1 << 30)
-    if args.capture_video and args.eval_episodes:  # fail now, not at the end
-        advice = "--capture-video cannot draw; with no screen, set MUJOCO_GL to egl or osmesa"
-        with closing(make_envs(args, 1, evaluation=True)) as envs, user_error(advice, Exception):
-            envs.reset(seed=0)
-            envs.render()
-    torch.manual_seed(args.seed)
-    seed_globals(args.seed, "set-up")
-    return torch.device(name)
-
-
-def derive_seeds(seed: int, purpose: str, count: int) -> list[int]:
-    """Seeds for one purpose. With `seed + i`, runs 1 and 2 would share all but one of theirs."""
-    sequence = np.random.SeedSequence(seed, spawn_key=tuple(purpose.encode()))
-    return [int(word) >> 1 for word in sequence.generate_state(count)]  # fits a signed 32-bit int
-
-
-def finished_episodes(info: dict[str, Any], step: int) -> list[Episode]:
-    """The episodes that a vector step ended. Each gets a step of its own, counted from `step`,
-    because TensorBoard shows only one point a step."""
-    ended = np.flatnonzero(info.get("_episode", ())).tolist()
-    return [(step + i + 1, float(info["episode"]["r"][i]), info["episode"]["l"][i]) for i in ended]
-
-
-def summarize(epoch: list[dict[str, Tensor]], rollout: Rollout) -> dict[str, float]:
-    """One value for each metric of an epoch's minibatches."""
-    metrics = {}
-    for name in epoch[0]:
-        combine: Any = {"kl_min": torch.min, "kl_max": torch.max}.get(name, torch.mean)
-        metrics[f"losses/{name}"] = float(combine(torch.stack([step[name] for step in epoch])))
-    returns = rollout.values + rollout.advantages if rollout.returns is None else rollout.returns
-    return metrics | {"losses/explained_variance": explained_variance(rollout.values, returns)}
-
-
-def weights_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    return [weights for group in optimizer.param_groups for weights in group["params"]]
-
-
-def check_finite(**values: Any) -> None:
-    for name, value in values.items():
-        if not np.isfinite(value).all():
-            raise FloatingPointError(f"non-finite {name}")
-
-
-# ---- Saved policies ----
-
-
-def evaluate_saved(directory: Path, args: Args) -> dict[str, Any]:
-    """Play the policy of a saved run, and return the result."""
-    device = set_up_torch(args)
-    with closing(make_envs(args, 1)) as envs:
-        agent = Agent(envs, args, device)
-    step = load_checkpoint(directory / "checkpoint.pt", agent=agent)["global_step"]
-    note_changes(directory, args)
-    return make_result(step, evaluate(agent, args, directory))
-
-
-class SavedPolicy(nn.Module):
-    """A run's policy, for `plainrl export`: from observations to sampled actions and log π."""
-
-    expects = "uint8 (batch, planes, height, width): the last four frames, oldest first"
-
-    def __init__(self, directory: Path, args: Args) -> None:
-        super().__init__()
-        with closing(make_envs(args, 1)) as envs:
-            self.agent = Agent(envs, replace(args, precision="float32"), torch.device("cpu"))
-        load_checkpoint(directory / "checkpoint.pt", agent=self.agent)
-        self.observation_space = envs.single_observation_space
-        self.action_space = envs.single_action_space
-        self.example = torch.as_tensor(np.stack([self.observation_space.sample()] * 2))
-
-    def forward(self, obs: Tensor) -> tuple[Tensor, Tensor]:
-        return self.agent.act(obs)[:2]
-
-
-def saved_policy(directory: Path, args: Args) -> nn.Module:
-    return SavedPolicy(directory, args).eval()
-
-
-# ---- Earlier names, which `train` does not call ----
-
-
-def collect(
-    envs: Envs, obs: Array, agent: Agent, act: Stage, rollout: Rollout, args: Args
-) -> tuple[Array, list[Episode]]:
-    """`collect_rollout` with `act` in place of the agent's, and then the advantages."""
-    if rollout.obs.shape[2:] != obs.shape[1:]:
-        sizes = args.num_steps, args.num_envs, agent.num_actions
-        fitting = Rollout(*sizes, rollout.obs.device, envs.single_observation_space)
-        rollout.pixels, rollout.obs = fitting.pixels, fitting.obs
-    elif agent.obs_moments is not None and rollout.log_pi.any():  # the last rollout's turn
-        agent.obs_moments.update(rollout.obs[::4].flatten(0, 1))
-    player: Any = SimpleNamespace(act=act, values=agent.values)
-    played = collect_rollout(envs, obs, player, rollout, replace(args, cuda_graphs=False))
-    rollout.advantages.copy_(estimate_advantages(agent, rollout, args)[0])
-    return played
-
-
-def update(learn: Stage, rollout: Rollout, args: Args) -> dict[str, float]:
-    """The epochs of `update_agent`, with `learn(indices)` as the gradient step."""
-    for _ in range(args.update_epochs if args.mode == "local" else 1):
-        order = torch.randperm(rollout.values.numel()).to(rollout.obs.device)
-        metrics = summarize([learn(part) for part in order.chunk(args.num_minibatches)], rollout)
-        if args.target_kl is not None and metrics["losses/approx_kl"] > args.target_kl:
-            break
-    return metrics
-
-
-# ---- What the bookkeeping needs to know of this script ----
-
-PACKAGES = ("torch", "numpy", "gymnasium", "ale-py", "hivemind")  # whose versions the result gives
-NEVER_RESTORED = (
-    "resume",
-    "evaluate",
-    "config",
-    "preset",
-    "run_dir",
-    "device",
-    "auto_resume",
-    "initial_peers",
-)
-MIGRATIONS: dict[int, Callable[[dict[str, Any], dict[str, Any]], None]] = {}
-
-
-def run_details(args: Args) -> dict[str, Any]:
-    """For run.json. The label stands in the run directory's name."""
-    batch = f"{args.mode}-{args.num_envs}x{args.num_steps}-{args.target_batch_size}"
-    return {"ranks": 1, "label": f"{args.exp_name}-{batch}"}
-
-
-def preset_settings(name: str, settings: dict[str, Any], argv: list[str] | None) -> dict[str, Any]:
-    return PRESETS[name]
-
-
-# ---- Run directory: the same in every script ----
-
-FORMAT_VERSION = 2
 SOURCE = Path(__file__).read_bytes()  # as imported: people go on editing while it runs
-STOPS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")]
+# These are never taken from a file. The private ones are taken from a run only to resume it.
+TYPED = {"resume", "auto_resume", "evaluate", "config", "run_dir", "device", "initial_peers"}
+PRIVATE = {"exp_name", "log_dir", "max_minutes", "track", "wandb_project_name", "wandb_entity"}
+PRIVATE |= {"host_maddrs", "announce_maddrs", "client_mode"}
 
 
 class UserError(Exception):
@@ -1532,557 +710,442 @@ def user_error(advice: str, *kinds: type[Exception]) -> Iterator[None]:
     try:
         yield
     except kinds as error:
-        cause = " ".join(str(error).split())[:300] or type(error).__name__
-        raise UserError(f"{advice} ({cause})") from error
+        fault = error.errors()[0] if isinstance(error, ValidationError) else None
+        cause = f"--{fault['loc'][0]}: {fault['msg']}".replace("_", "-") if fault else str(error)
+        raise UserError(f"{advice}: {' '.join(cause.split())[:400]}") from error
 
 
-class Console:
-    """Standard error. If that is closed, or Ctrl-C has ended `tee`, the run must still be saved."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(sys.stderr, name)
-
-    def write(self, text: str = "") -> None:
-        try:
-            sys.stderr.write(text)
-            sys.stderr.flush()
-        except (AttributeError, OSError, ValueError):
-            sys.stderr = io.StringIO()
-
-    flush = write
+def notify(text: str, end: str = "\n") -> None:
+    try:
+        print(text, end=end, file=sys.stderr or io.StringIO(), flush=True)
+    except (OSError, ValueError):  # it is closed, or Ctrl-C has ended `tee`: go on in silence
+        sys.stderr = io.StringIO()
 
 
-CONSOLE: Any = Console()
-notify = partial(tqdm.write, file=CONSOLE)  # prints a line above the progress bar
+CONSOLE = SimpleNamespace(write=partial(notify, end=""))
+PAUSE = 0.5 if os.isatty(2) else 30  # seconds between lines of progress
+progress: Any = partial(tqdm, file=CONSOLE, mininterval=PAUSE, miniters=0, unit="step")
 
 
-class Run:
-    """The run directory, progress bar and stop conditions.
+def set_up(args: Args) -> tuple[Args, torch.device]:
+    """Settle the settings, then tune and seed this process."""
+    if not isinstance(args, Settled):  # from Python: what differs from its default counts as typed
+        defaults = vars(Args(env_id=args.env_id)) | {"env_id": Args.env_id}
+        args = settle({name: x for name, x in vars(args).items() if x != defaults[name]})
+    name = args.device.replace("auto", "cpu" if SMALL_NETWORK else "cuda")
+    why = " (no GPU: the network is small)" if args.device == "auto" and SMALL_NETWORK else ""
+    try:
+        torch.ones(1, device=name).add(1).item()  # a GPU can be there, and still lack kernels
+    except Exception as error:
+        name, why = "cpu", f" (no GPU: {str(error).splitlines()[0]}; see the README)"
+        if args.device != "auto":
+            raise UserError(f"--device {args.device} does not work; use cpu{why}") from error
+    device, cores = torch.device(name), min(torch.get_num_threads(), joblib.cpu_count())
+    torch.set_num_threads(threads := args.num_threads or min(cores, USEFUL_THREADS))
+    notify(f"device {name}, precision {precision(args, device)}, threads {threads}{why}")
+    if platform.libc_ver()[0] == "glibc":  # keep freed activations, or the kernel zeroes them anew
+        ctypes.CDLL(None).mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD
+        ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
+    if args.capture_video and args.eval_episodes:  # fail now, not at the end
+        adapters.check_drawing(make_envs(args, 1, evaluation=True))
+    seed_everything(args.seed, "set-up")
+    return args, device
 
-    `parts` are what a checkpoint holds: anything with `state_dict` and `load_state_dict`.
-    A resumed run changes no file until it has made an update.
-    """
+
+def precision(args: Args, device: torch.device) -> str:
+    """A CPU without bfloat16 instructions emulates them slowly, and a GPU has time to spare."""
+    native = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
+    best = "bfloat16" if native else "float32"
+    return str(getattr(args, "precision", "float32")).replace("auto", best)
+
+
+def seed_everything(seed: int, purpose: str) -> None:
+    adapters.seed_globals(seed, purpose)
+    torch.manual_seed(derive_seeds(seed, f"torch for {purpose}", 1)[0])
+
+
+@contextmanager
+def examination(
+    envs: Envs, args: Args, directory: Path | None, purpose: str = "evaluation"
+) -> Iterator[adapters.Exam]:
+    """Episodes on seeds for this purpose alone. The global generators then go on as they were."""
+    gpus = range(torch.cuda.device_count() * torch.cuda.is_initialized())
+    with torch.random.fork_rng(gpus), adapters.fork_globals():
+        seed_everything(args.seed, purpose)
+        with closing(make_envs(args, 1, evaluation=True)) as own:
+            yield adapters.Exam(own, envs, args, purpose, directory, progress)
+
+
+class Run(ExitStack):
+    """A run's directory, step count and logs. `parts` have `state_dict` and `load_state_dict`."""
 
     def __init__(self, args: Args, **parts: Any) -> None:
-        self.args, self.parts, self.details = args, parts, run_details(args)
-        self.step, self.signal, self.returns = 0, 0, deque[float](maxlen=100)
-        self.cut_short = self.mid_update = self.recorded = False
-        loadable_states(parts)
-        for part in parts.values():
-            for group in part.optimizer.param_groups if isinstance(part, LRScheduler) else ():
-                group.setdefault("initial_lr", group["lr"])  # the mark of a scheduler's group
-            for group in part.param_groups if isinstance(part, torch.optim.Optimizer) else ():
-                group["lr_ratio"] = group["lr"] / args.learning_rate  # before the loop changes it
-        if args.track:
-            with user_error('--track needs: pip install ".[track]" in the checkout', ImportError):
-                self.wandb = importlib.import_module("wandb")
-        game, label = re.sub(r"[^\w.-]", "-", args.env_id), self.details.get("label", args.exp_name)
-        name = f"{game}__{label}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
-        self.dir = Path(args.resume or args.run_dir or Path(args.log_dir, name))
-        with ExitStack() as stack:
-            with (
-                user_error(f"cannot write to {self.dir}; change --run-dir or --log-dir", OSError),
-                user_error(f"{self.dir} is in use by another process", filelock.Timeout),
-            ):
-                stack.enter_context(filelock.FileLock(self.dir / "run.lock", timeout=0))
-            held = {path.name for path in self.dir.iterdir()}
-            foreign_config = "config.json" in held and "run.json" not in held
-            if not args.resume and (held & {"checkpoint.pt", "result.json"} or foreign_config):
-                raise UserError(f"--run-dir {self.dir} already holds a run; go on with --resume")
-            self.history, self.result, self.changes = self.load() if args.resume else ([], {}, [])
-            self.first_step, self.saved_at = self.step, -math.inf
-            self.history.append(describe_invocation(self.step) | self.details)
-            self.cleanup = stack.pop_all()
-        seed_globals(args.seed, f"training from {self.step}")
-
-    def load(self) -> tuple[list[dict[str, Any]], dict[str, Any], list[str]]:
-        """Returns the earlier invocations, the result if the run has finished, and what changed."""
-        checkpoint = load_checkpoint(self.dir / "checkpoint.pt", **self.parts)
-        self.step = checkpoint["global_step"]
-        self.returns.extend(checkpoint["recent_returns"])
-        torch.manual_seed(derive_seeds(self.args.seed, f"sampling from {self.step}", 1)[0])
-        result = {"finished": self.step >= self.args.total_timesteps, "eval_returns": None}
-        result |= read_json(self.dir / "result.json", missing_ok=True)  # format 1 lacks those two
-        finished = result["finished"] and result.get("steps") == self.step
-        changes = note_changes(self.dir, self.args)
-        return read_history(self.dir), result if finished else {}, changes
+        super().__init__()
+        game, now = re.sub(r"[^\w.-]", "-", args.env_id), f"{datetime.now():%Y%m%d-%H%M%S-%f}"
+        new = args.log_dir / f"{game}__{args.exp_name}__{args.seed}__{now}"
+        self.args, self.parts, self.dir = args, parts, args.resume or args.run_dir or new
+        self.step = self.first_step = self.signal = 0
+        self.mid_update = self.cut_short = self.recorded = False
+        self.returns, self.saved_at = deque[float](maxlen=100), -math.inf
+        self.result: dict[str, Any] = {}  # of a resumed run that has nothing left to do
+        self.history = [describe(args, parts["envs"], parts["agent"].device)]
+        states_of(parts)  # find out now, and not in hours, if one cannot be saved
+        scheduled = [part.optimizer for part in parts.values() if isinstance(part, LRScheduler)]
+        for optimizer in (part for part in parts.values() if isinstance(part, Optimizer)):
+            optimizer.register_step_pre_hook(lambda *_: setattr(self, "mid_update", True))
+            for group in optimizer.param_groups if optimizer not in scheduled else ():
+                group["lr_ratio"] = group["lr"] / args.learning_rate
+        with user_error('--track needs: pip install ".[track]"', ImportError):
+            self.wandb: Any = args.track and import_module("wandb")
 
     def __enter__(self) -> Self:
-        with self.cleanup as stack:  # undone at once if any of this fails
-            self.handlers = catch_stops(self.on_signal)
-            notify(f"run directory: {self.dir}")
-            pause = 0.5 if sys.stderr.isatty() else 60
-            bar = partial(tqdm, file=CONSOLE, dynamic_ncols=True, mininterval=pause, miniters=1)
-            self.bar = bar(initial=self.step, total=self.args.total_timesteps, unit="step")
-            stack.callback(self.release)
-            for part in self.parts.values():
-                if isinstance(part, torch.optim.Optimizer):
-                    stack.callback(part.register_step_pre_hook(self.on_update).remove)
-            if not self.args.resume:
-                self.record()
-                self.save()
-            self.cleanup = stack.pop_all()
+        with user_error(f"cannot write to {self.dir}; change --run-dir or --log-dir", OSError):
+            self.dir.mkdir(parents=True, exist_ok=True)
+            (self.dir / "run.lock").touch()
+        with ExitStack() as undo:
+            undo.push(self)
+            # Some clusters' file systems have no locks, and a marker would outlive a killed job.
+            with suppress(OSError), user_error(f"{self.dir} is in use", Timeout):
+                self.enter_context(FileLock(self.dir / "run.lock", 0, fallback_to_soft=False))
+            self.stops = self.enter_context(catch_stops(self))
+            self.load() if self.args.resume else self.begin()
+            undo.pop_all()
+        notify(f"run directory: {self.dir}")
+        self.bar = self.enter_context(progress(initial=self.step, total=self.args.total_timesteps))
+        seed_everything(self.args.seed, f"training from {self.step}")
         self.started = time.perf_counter()
         return self
 
-    def __exit__(self, _kind: object = None, error: object = None, *_traceback: object) -> None:
-        with self.cleanup:
-            crashed = isinstance(error, Exception) and not isinstance(error, FloatingPointError)
-            if crashed and self.step > self.first_step and not self.mid_update:
-                with suppress(Exception):  # the first error is the one to show
-                    self.save()
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        """Save the last whole update on the way out, unless its numbers are to blame."""
+        crashed = isinstance(error, Exception) and not isinstance(error, FloatingPointError)
+        if crashed and self.step > self.first_step and not self.mid_update:
+            with suppress(Exception):  # the first error is the one to show
+                self.save()
+        super().__exit__(kind, error, traceback)
 
-    def release(self) -> None:
-        self.bar.close()
-        for number, handler in self.handlers.items():
-            signal.signal(number, handler)
+    def begin(self) -> None:
+        held = set(os.listdir(self.dir))
+        foreign = "config.json" in held and "run.json" not in held
+        if foreign or held & {"checkpoint.pt", "result.json"}:
+            raise UserError(f"--run-dir {self.dir} already holds a run; go on with --resume")
+        self.record(self.dir)
+        self.save()
 
-    def on_signal(self, number: int, _frame: object) -> None:
-        self.signal = number
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # a second Ctrl-C does not wait
-
-    def on_update(self, *_details: object) -> None:
-        self.mid_update = True  # until `advance`
+    def load(self) -> None:
+        history, changes = compare_with_saved(self.dir, self.args, self.parts["envs"])
+        for name in changes.intersection(getattr(self.parts.get("replay"), "depends_on", ())):
+            raise UserError(f"its replay is from another {name}; start a new run with --init-from")
+        saved = load_checkpoint(self.dir / "checkpoint.pt", **self.parts)
+        self.step = self.first_step = saved["global_step"]
+        self.history = [*history, self.history[0] | {"first_step": self.step}]
+        self.returns.extend(saved["recent_returns"])
+        has_steps = self.step >= self.args.total_timesteps
+        result = {"finished": has_steps} | read_json(self.dir / "result.json", missing_ok=True)
+        if result["finished"] and result.get("steps") == self.step and (has_steps or not changes):
+            notify("this run has finished; --evaluate plays it, and more steps extend it")
+            self.result = result
 
     def continues(self) -> bool:
         """Whether to go on training. Writes a checkpoint when one is due."""
         now = time.perf_counter()
         if self.step > self.first_step and now - self.saved_at >= 60 * self.args.checkpoint_minutes:
             self.save()
-        if self.step >= self.args.total_timesteps or (self.result and not self.changes):
-            return False
+        has_work = self.step < self.args.total_timesteps and not self.result
         out_of_time = now - self.started >= 60 * (self.args.max_minutes or math.inf)
-        self.cut_short = out_of_time or bool(self.signal)
-        return not self.cut_short
+        self.cut_short = has_work and (out_of_time or bool(self.signal))
+        return has_work and not self.cut_short
 
     def advance(self, steps: int, episodes: list[Episode]) -> None:
-        for offset, episode_return, length in episodes:
-            scalars = {"charts/episodic_return": episode_return, "charts/episodic_length": length}
-            self.write(scalars, self.step + offset)
-            self.returns.append(float(episode_return))
+        """Count the steps of a whole update, and log the episodes that they ended."""
+        self.step, self.mid_update = self.step + steps, False
+        for episode in episodes:
+            self.write(episode.scalars(), self.first_step + episode.step)
+            self.returns.append(episode.score)
             self.bar.set_postfix_str(f"return {fmean(self.returns):.1f}", refresh=False)
-        self.step += steps
-        self.mid_update = False
         self.bar.update(steps)
 
     def log(self, scalars: dict[str, float]) -> None:
+        if not math.isfinite(scalars.get("losses/loss", 0)):
+            raise FloatingPointError(f"non-finite loss at step {self.step}")
         rate = (self.step - self.first_step) / (time.perf_counter() - self.started)
-        self.write(scalars | {"charts/SPS": rate}, self.step)
+        learning_rate = self.parts["optimizer"].param_groups[0]["lr"]
+        self.write({"charts/SPS": rate, "charts/learning_rate": learning_rate} | scalars, self.step)
 
     def write(self, scalars: dict[str, float], step: int) -> None:
         for tag, value in scalars.items():
             self.writer.add_scalar(tag, value, step)
-        if scalars and self.args.track:
-            self.tracker.log(scalars | {"global_step": step})
+        if self.wandb:
+            self.wandb.log(scalars | {"global_step": step})
 
     @cached_property
     def writer(self) -> SummaryWriter:
-        if self.args.track:
-            identity = sha256(json.dumps(self.history[0]).encode()).hexdigest()[:16]
-            place = dict(project=self.args.wandb_project_name, entity=self.args.wandb_entity)
+        shown = adapters.without_secrets(self.history[-1]["settings"])
+        if self.wandb:  # it would upload the command and its output, which may hold a secret
+            options = dict(x_disable_meta=True, console="off", run_name=self.dir.name)
+            options["run_id"] = sha256(json.dumps(self.history[0]).encode()).hexdigest()[:16]
+            place = self.args.wandb_entity, self.args.wandb_project_name
             with user_error("--track cannot start; see `wandb login`", self.wandb.Error):
-                tracker = self.wandb.init(**place, name=self.dir.name, id=identity, resume="allow")
-            self.tracker = self.cleanup.enter_context(tracker)
-            self.tracker.config.update(asdict(self.args), allow_val_change=True)
-            self.tracker.define_metric("*", step_metric="global_step")
+                self.enter_context(self.wandb.init(*place, resume="allow", settings=options))
+            self.wandb.config.update(shown, allow_val_change=True)
+            self.wandb.define_metric("*", step_metric="global_step")
         while any(self.dir.glob(f"events.out.tfevents.{int(time.time())}.*")):
             time.sleep(0.05)  # files are read in the order of the seconds in their names
         # purge_step hides what a killed run logged after its last checkpoint.
         writer = SummaryWriter(self.dir, purge_step=self.first_step + 1, max_queue=1000)
-        self.cleanup.callback(writer.close)
-        return writer
+        writer.add_text("hyperparameters", f"```\n{json.dumps(shown, indent=2)}\n```", self.step)
+        return self.enter_context(writer)
 
     def save(self) -> None:
         self.writer.flush()
-        save_checkpoint(self.dir / "checkpoint.pt", self.step, list(self.returns), **self.parts)
-        if not self.recorded:
-            self.record()
-        self.saved_at = time.perf_counter()
+        save_checkpoint(self.dir / "checkpoint.pt", self.step, [*self.returns], **self.parts)
+        if not self.recorded:  # a resume changes nothing until it has something to save
+            self.record(self.dir)
+        if self.args.keep_checkpoints:
+            self.record(kept := self.dir / "checkpoints" / str(self.step))
+            agent, envs = self.parts["agent"], self.parts["envs"]
+            save_checkpoint(kept / "checkpoint.pt", self.step, [], agent=agent, envs=envs)
+        self.saved_at = time.perf_counter() if self.step else -math.inf
 
-    def record(self) -> None:
-        """Write down what is training the run now. An earlier, other script keeps its text."""
-        agent, script = self.parts["agent"], self.dir / "script.py"
-        self.history[-1]["device"] = str(next(agent.parameters()).device)
-        self.history[-1]["precision"] = "bfloat16" if getattr(agent, "mixed", False) else "float32"
-        write_json(self.dir / "run.json", {"invocations": self.history})
-        if script.exists() and script.read_bytes() != SOURCE:
-            digest = sha256(script.read_bytes()).hexdigest()
-            script.replace(script.with_stem(f"script-{digest[:8]}"))
+    def record(self, directory: Path) -> None:
+        """Write down what trains the run now. An earlier, other script keeps its text."""
+        write_json(directory / "run.json", {"invocations": self.history})
+        if (script := directory / "script.py").exists() and (old := script.read_bytes()) != SOURCE:
+            script.replace(script.with_stem(f"script-{sha256(old).hexdigest()[:8]}"))
         write_whole(script, lambda file: file.write(SOURCE))
-        settings = write_json(self.dir / "config.json", asdict(self.args))
-        self.writer.add_text("hyperparameters", f"```\n{settings}\n```", self.step)
-        (self.dir / "result.json").unlink(missing_ok=True)
+        write_json(directory / "config.json", self.history[-1]["settings"])
+        (directory / "result.json").unlink(missing_ok=True)
         self.recorded = True
 
-    def finish(
-        self, evaluate: Callable[[], list[tuple[float, int]]], *extras: Any, **named: Any
-    ) -> dict[str, Any]:
-        """Save; then exit if a signal asked for it, or evaluate and return the result.
-
-        The `result()` of each further argument is added to it.
-        """
-        if self.result and self.step == self.first_step and not self.cut_short:
-            self.release()
-            notify("this run has finished; --evaluate plays it, and more steps extend it")
+    def finish(self, evaluate: Callable[[], list[Outcome]], **known: Any) -> dict[str, Any]:
+        """Save; then exit if a signal asked for it, or evaluate and return the result."""
+        if self.result:
             return self.result
-        seconds = time.perf_counter() - self.started
-        training = {
-            "seconds": seconds,
-            "steps_per_second": (self.step - self.first_step) / seconds or None,
-            "train_return_mean": fmean(self.returns) if self.returns else None,
-            "run_dir": str(self.dir),
-            "finished": False,  # not before the evaluation has ended
-        }
-        for extra in (*extras, *named.values()):
-            training |= extra.result()
+        known["seconds"], known["run_dir"] = time.perf_counter() - self.started, str(self.dir)
+        known["steps_per_second"] = (self.step - self.first_step) / known["seconds"] or None
+        known["train_return_mean"] = fmean(self.returns) if self.returns else None
         self.save()
-        write_json(self.dir / "result.json", make_result(self.step, []) | training)
-        self.release()
+        write_json(self.dir / "result.json", make_result(self.step, [], **known, finished=False))
+        for part in self.bar, self.stops, self.parts["envs"]:  # a simulator may allow one instance
+            part.close()
         if self.signal:
             script = ["python", sys.argv[0]] if sys.argv[0].endswith(".py") else sys.argv[:1]
             command = shlex.join([*script, "--resume", str(self.dir)])
             notify(f"stopped at step {self.step}; go on with: {command}")
-            raise SystemExit(128 + self.signal)
-        result: dict[str, Any] = make_result(self.step, evaluate()) | training
-        result["finished"] = not self.cut_short
+            sys.exit(128 + self.signal)
+        result = make_result(self.step, evaluate(), **known, finished=not self.cut_short)
         write_json(self.dir / "result.json", result)
         names = ("return_mean", "return_std", "length_mean") if result["eval_episodes"] else ()
         self.write({f"eval/{name}": result[f"eval_{name}"] for name in names}, self.step)
         return result
 
 
-def catch_stops(handler: Callable[[int, Any], None]) -> dict[signal.Signals, Any]:
-    """Send the stop signals to `handler`, and return their old handlers."""
-    old = {}
-    for stop in STOPS if threading.current_thread() is threading.main_thread() else ():
-        under_nohup = stop.name == "SIGHUP" and signal.getsignal(stop) == signal.SIG_IGN
-        old[stop] = signal.signal(stop, signal.SIG_IGN if under_nohup else handler)
-    return {stop: previous or signal.SIG_DFL for stop, previous in old.items()}
+def catch_stops(run: Any) -> ExitStack:
+    """Until the stack is closed, a stop signal only sets `run.signal`."""
+
+    def note(number: int, _frame: object) -> None:
+        run.signal = number
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a second Ctrl-C does not wait
+
+    stack = ExitStack()
+    for stop in adapters.STOPS if threading.current_thread() is threading.main_thread() else ():
+        if stop.name != "SIGHUP" or signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
+            stack.callback(signal.signal, stop, signal.signal(stop, note) or signal.SIG_DFL)
+    return stack
 
 
-def seed_globals(seed: int, purpose: str) -> None:
-    """Seed the generators of `random` and NumPy, which people's environments and edits use."""
-    python_seed, numpy_seed = derive_seeds(seed, f"globals for {purpose}", 2)
-    random.seed(python_seed)
-    np.random.seed(numpy_seed)
+def describe(args: Args, envs: Envs, device: torch.device) -> dict[str, Any]:
+    """What makes a run what it is, for run.json."""
+    settings = json.loads(json.dumps(asdict(args), default=os.fspath))
+    task = {name: x for name, x in settings.items() if name not in TYPED | PRIVATE}
+    when = dict(command=shlex.join(sys.argv), time=datetime.now().astimezone().isoformat())
+    where = dict(first_step=0, device=str(device), precision=precision(args, device), ranks=1)
+    what = dict(script=Path(__file__).name, script_sha256=sha256(SOURCE).hexdigest())
+    return when | where | what | {"settings": settings} | adapters.identify(envs, task, __file__)
 
 
-def describe_invocation(step: int) -> dict[str, Any]:
-    status = ""
-    with suppress(OSError, subprocess.SubprocessError):  # there is no git, or no repository
-        git = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch"]
-        output = subprocess.run(git, cwd=Path(__file__).parent, capture_output=True, timeout=30)
-        status = output.stdout.decode(errors="replace")
-    commit = re.match(r"# branch\.oid (\w+)", status)
-    return {
-        "command": shlex.join(sys.argv),
-        "time": datetime.now().astimezone().isoformat(),
-        "first_step": step,
-        "script": Path(__file__).name,
-        "script_sha256": sha256(SOURCE).hexdigest(),
-        "git_commit": commit and commit[1],
-        "git_dirty": commit and any(not line.startswith("#") for line in status.splitlines()),
-    }
-
-
-def read_history(directory: Path) -> list[dict[str, Any]]:
-    return list(read_json(directory / "run.json", missing_ok=True).get("invocations", []))
-
-
-def note_changes(directory: Path, args: Args) -> list[str]:
-    """Tell the user how the script and the settings differ from a saved run's, and return that."""
-    script, config = directory / "script.py", directory / "config.json"
-    if script.exists() and script.read_bytes() != SOURCE:
-        command = shlex.join([f"PYTHONPATH={Path(__file__).parent}", "python", str(script)])
-        notify(f"notice: this script differs from the run's own; to use that one: env {command}")
-    now, then = asdict(args), read_config(config) if config.exists() else {}
-    changes = [f"{flag(n)} was {old!r}, now {now[n]!r}" for n, old in then.items() if now[n] != old]
-    for invocation in read_history(directory)[-1:]:
-        files, earlier = run_details(args).get("files", {}), invocation.get("files", {})
-        edited = [name for name in files if earlier.get(name, files[name]) != files[name]]
-        changes += [f"the content of {flag(name)} has changed" for name in edited]
-    for change in changes:
+def compare_with_saved(directory: Path, args: Args, envs: Envs) -> tuple[list[Any], set[str]]:
+    """Say how today differs from a saved run. Returns its history, and what has changed."""
+    config, now = directory / "config.json", describe(args, envs, torch.device("cpu"))
+    history = read_json(directory / "run.json", missing_ok=True).get("invocations") or [{}]
+    history[-1].setdefault("settings", read_json(config))  # before format 3 it had none
+    saved = {"settings": read_config(config, "resume" if args.resume else "evaluate")}
+    changes = adapters.differences(history[-1] | saved, now, directory)
+    for change in changes.values():
         notify(f"notice: {change}")
-    return changes
+    return history, set(changes)
 
 
-def make_result(step: int, episodes: list[tuple[float, int]]) -> dict[str, Any]:
-    returns, lengths = np.reshape(episodes, (-1, 2)).T
-    versions = {"python": platform.python_version()}
-    for package in PACKAGES:
-        with suppress(PackageNotFoundError):
-            versions[package] = version(package)
-    return {
-        "steps": step,
-        "seconds": None,
-        "steps_per_second": None,
-        "eval_return_mean": float(returns.mean()) if episodes else None,
-        "eval_return_std": float(returns.std()) if episodes else None,
-        "eval_length_mean": float(lengths.mean()) if episodes else None,
-        "eval_episodes": len(episodes),
-        "eval_returns": returns.tolist(),
-        "finished": True,
-        "versions": versions,
-    }
+def evaluate_saved(directory: Path, args: Args) -> dict[str, Any]:
+    """Play the policy of a saved run, and return the result."""
+    args, device = set_up(args)
+    with closing(make_envs(args, 1)) as envs:
+        compare_with_saved(directory, args, envs)
+        agent = Agent(envs, args, device)
+    step = load_agent(directory, agent, envs, args)
+    return make_result(step, evaluate(agent, envs, args, directory))
+
+
+def make_result(step: int, outcomes: list[Outcome], **known: Any) -> dict[str, Any]:
+    packages = "torch", "numpy", "gymnasium", "ale_py", "mujoco", "mpi4py", "hivemind"
+    versions = {name.replace("_", "-"): version(name) for name in packages if name in sys.modules}
+    known["versions"] = {"python": platform.python_version()} | versions
+    usual = dict(steps=step, seconds=None, steps_per_second=None, finished=True)
+    return usual | adapters.summarise(outcomes) | known
 
 
 def write_whole(path: Path, write: Callable[[IO[bytes]], object]) -> None:
     """Whenever the process dies or the disk fills, `path` is the old file or the new one."""
-    temporary = path.with_suffix(".tmp")
-    try:
-        with open(temporary, "wb") as file:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        stack.callback(path.with_suffix(".tmp").unlink, missing_ok=True)
+        with open(path.with_suffix(".tmp"), "wb") as file:
             write(file)
             file.flush()
             os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+        path.with_suffix(".tmp").replace(path)
 
 
-def write_json(path: Path, content: dict[str, Any]) -> str:
-    text = json.dumps(content, indent=2, allow_nan=False, default=os.fspath)
-    write_whole(path, lambda file: file.write(f"{text}\n".encode()))
-    return text
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_whole(path, lambda file: file.write(f"{json.dumps(content, indent=2)}\n".encode()))
 
 
 def read_json(path: Path, missing_ok: bool = False) -> dict[str, Any]:
-    with user_error(f"cannot read {path}", OSError, ValueError, RecursionError):
-        content = {} if missing_ok and not path.exists() else json.loads(path.read_bytes())
-    if not isinstance(content, dict):
-        raise UserError(f'{path} must hold a JSON object, such as {{"seed": 2}}')
-    return content
+    with user_error(f"cannot read {path} as a JSON object", Exception):
+        return {} if missing_ok and not path.exists() else {**json.loads(path.read_bytes())}
 
 
-def loadable_states(parts: dict[str, Any]) -> dict[str, Any]:
-    """The parts' states, on the CPU. One that could be saved but never loaded is refused."""
-    states = {}
-    for name, part in parts.items():
-        advice = f"cannot save {name}: its state_dict() must be tensors and plain Python values"
-        with user_error(advice, Exception), io.BytesIO() as trial:
-            states[name] = tree_map_only(Tensor, Tensor.cpu, part.state_dict())
-            torch.save(tree_map_only(Tensor, lambda _: None, states[name]), trial)
-            torch.load(io.BytesIO(trial.getvalue()), weights_only=True)
-    return states
+def states_of(parts: dict[str, Any]) -> dict[str, Any]:
+    """The parts' states, on the CPU. One that `weights_only=True` could not load is refused."""
+
+    def plain(x: Any, name: str) -> Any:
+        if isinstance(x, dict):
+            return {plain(key, name): plain(value, name) for key, value in x.items()}
+        if type(x) in (list, tuple, set):
+            return type(x)(plain(value, name) for value in x)
+        if not isinstance(x, Tensor | None) and type(x) not in (bool, int, float, str, bytes):
+            raise UserError(f"cannot save {name}: {type(x)} is no tensor or plain Python value")
+        return x.cpu() if isinstance(x, Tensor) else x
+
+    return {name: plain(part.state_dict(), name) for name, part in parts.items()}
 
 
 def save_checkpoint(path: Path, step: int, returns: list[float], **parts: Any) -> None:
-    networks = nn.ModuleList(part for part in parts.values() if isinstance(part, nn.Module))
-    if not all(weights.isfinite().all() for weights in networks.parameters()):
+    if not all(weights.isfinite().all() for weights in parts["agent"].parameters()):
         raise FloatingPointError(f"non-finite weights at step {step}")
-    header = {"format_version": FORMAT_VERSION, "global_step": step, "recent_returns": returns}
-    checkpoint = header | loadable_states(parts)
-    write_whole(path, lambda file: torch.save(checkpoint, file))
+    header = {"format_version": 3, "global_step": step, "recent_returns": returns}
+    write_whole(path, partial(torch.save, header | states_of(parts)))
 
 
 def load_checkpoint(path: Path, **parts: Any) -> dict[str, Any]:
-    """Load `parts`, and return the rest. The file is mapped, so a replay is not held twice."""
-    advice = f"cannot load {path}; use the script (script.py there) and settings that wrote it"
-    with user_error(advice, Exception):
-        checkpoint: dict[str, Any] = torch.load(path, "cpu", weights_only=True, mmap=True)
-        if checkpoint["format_version"] not in range(1, FORMAT_VERSION + 1):
-            raise ValueError(f"its format is {checkpoint['format_version']}, not {FORMAT_VERSION}")
-    missing = ", ".join(name for name in parts if name not in checkpoint)
-    if missing:
-        raise UserError(f"cannot resume from {path}: it holds no {missing}; --evaluate plays it")
-    with user_error(advice, Exception):
-        if checkpoint["format_version"] in MIGRATIONS:
-            MIGRATIONS[checkpoint["format_version"]](checkpoint, parts)
+    """Load `parts`, and return the whole checkpoint."""
+    with user_error(f"cannot load {path}; use the script.py and settings that wrote it", Exception):
+        saved = {"envs": {}} | torch.load(path, "cpu", weights_only=True, mmap=True)
+        if saved["format_version"] > 3:
+            raise ValueError(f"its format is {saved['format_version']}")
+        for name in parts.keys() - saved.keys():
+            raise ValueError(f"it holds no {name}; --evaluate and --init-from need none")
         for name, part in parts.items():
-            if isinstance(part, torch.optim.Optimizer):
-                load_optimizer(part, checkpoint.pop(name))
-            else:
-                part.load_state_dict(checkpoint.pop(name))
-    return checkpoint
+            if isinstance(part, Optimizer):  # today's settings, except where a scheduler rules
+                groups = zip(part.param_groups, saved[name]["param_groups"], strict=True)
+                for new, old in groups:
+                    old |= new | {"params": old["params"]} if "lr_ratio" in new else {}
+                saved[name] = copy.deepcopy(saved[name])  # out of the mapped file
+            part.load_state_dict(saved[name])
+    return dict(saved)
 
 
-def load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-    """Take the saved moments, but keep today's settings, except a rate that a scheduler set."""
-    groups = optimizer.state_dict()["param_groups"]
-    if sum(len(group["params"]) for group in saved["param_groups"]) != len(weights_of(optimizer)):
-        raise ValueError("its optimizer trained other weights")
-    for group, old in zip(groups, saved["param_groups"], strict=False):
-        if "initial_lr" in old and "initial_lr" in group:
-            group["lr"] = float(old["lr"])
-    optimizer.load_state_dict({"state": copy.deepcopy(saved["state"]), "param_groups": groups})
-    for weights, state in optimizer.state.items():
-        if state.get("exp_avg", weights).shape != weights.shape:  # fused Adam would crash
-            raise ValueError("its optimizer trained other weights")
+class Settled(Args):
+    """Settings to which their files and preset have been applied."""
 
 
-def recording(directory: Path | None, fps: float) -> AbstractContextManager[Any]:
-    """A new video in a run's directory, to `append_data` frames to; or None, given None."""
-    if directory is None:
-        return nullcontext()
-    (directory / "videos").mkdir(exist_ok=True)
-    path = directory / "videos" / f"{datetime.now():%Y%m%d-%H%M%S-%f}.mp4"
-    return imageio.get_writer(path, fps=fps, macro_block_size=2)
+def settle(typed: dict[str, Any]) -> Args:
+    """Later wins: defaults, the saved run's settings, --config, --preset, and what was typed."""
+    places = [name for name in ("resume", "evaluate", "run_dir") if typed.get(name)]
+    if len(places) > 1 or (typed.get("auto_resume") and places != ["run_dir"]):
+        raise UserError("give only one of --resume, --evaluate and --run-dir (for --auto-resume)")
+    if typed.get("auto_resume") and (typed["run_dir"] / "checkpoint.pt").exists():
+        typed = typed | dict(resume=typed["run_dir"], run_dir=None, auto_resume=False)
+    settings: dict[str, Any] = {}
+    for use in filter(typed.get, ("resume", "evaluate", "config")):
+        settings |= read_config(typed[use] if use == "config" else typed[use] / "config.json", use)
+    settings |= read_preset(settings | typed)
+    if source := (settings | typed).get("init_from"):  # its task too, unless another is named
+        task = () if "env_id" in settings | typed else ("env_id", "env_kwargs", "env_wrappers")
+        taken = *WITH_WEIGHTS, *task, "legacy_env", "env_format"
+        run = Path(typed.get("resume") or typed.get("evaluate") or str(source), "config.json")
+        settings |= {name: x for name, x in read_config(run, "init_from").items() if name in taken}
+    return Settled(**settings | typed)
 
 
-# ---- Settings and the command line: the same in every script ----
+def read_preset(settings: dict[str, Any]) -> dict[str, Any]:
+    """With `--agent A`, a preset NAME-A takes the place of NAME."""
+    name = str(settings.get("preset"))
+    if name not in ("None", *PRESETS):
+        raise UserError(f"--preset must be one of {', '.join(PRESETS)}, not {name:.40}")
+    return PRESETS.get(f"{name}-{settings.get('agent')}", PRESETS.get(name, {}))
 
 
-@dataclass(frozen=True)
-class Command(Args):
-    preset: str | None = None
-    """a named group of settings"""
-    config: str | None = None
-    """a JSON file of settings, such as an earlier run's config.json"""
-    evaluate: str | None = None
-    """train nothing: play the policy of the run in this directory"""
+def read_config(path: Path, use: str) -> dict[str, Any]:
+    config, skipped = read_json(path), {"preset", *TYPED}
+    for name in config.keys() - vars(Args()).keys() if use != "init_from" else ():
+        raise UserError(f"{path}: unknown setting {name!r}; see --help, or the run's own script.py")
+    if "resume" in config and "run_dir" in config:  # a run wrote it
+        skipped |= set() if use == "resume" else PRIVATE
+        skipped |= set() if "env_format" in config else {"cuda_graphs"}  # format 2 had them on
+        config = adapters.stored_settings(config, path.parent, use == "evaluate", __file__)
+    else:
+        config = read_preset(config) | config
+    return {name: x for name, x in config.items() if name not in skipped}
 
 
-def flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
+def parse_args(argv: list[str] | None = None) -> Args:
+    """`Args` gives the flags, and its headings and comments their help."""
+    source, title = "".join(map(inspect.getsource, Args.__mro__[:-1])), ""
+    hints, groups = get_type_hints(Args), defaultdict[str, Any](dict)
+    typed_as = {int: int | float, int | None: int | float | None, bool | None: bool}  # 1e6, --no-x
+    hints = {name: typed_as.get(x, x) for name, x in hints.items()} | {"env_kwargs": str}
+    for heading, name, about in re.findall(r"(?m)^\s+(?:# (.+):|(\w+): .*?(?:  # (.*))?)$", source):
+        title, default = heading or title, f"(default: {getattr(Args, name, '{}')})"
+        if name in hints:
+            notes = tyro.conf.arg(help=about, help_behavior_hint=default, prefix_name=False)
+            groups[title][name] = Annotated[hints.pop(name), notes]
+    table: Any = TypedDict  # with total=False, tyro returns only what was typed
+    flags = table("Flags", {title: table(title, x, total=False) for title, x in groups.items()})
+    typed = tyro.cli(flags, args=argv, description=(__doc__ or "").split("\n")[0])
+    return settle(dict(ChainMap(*typed.values())))
 
 
-def require(args: Args, names: str, rule: str, holds: Callable[[Any], bool]) -> None:
-    for name in names.split():
-        value = getattr(args, name)
-        if value is not None and (value == math.inf or not holds(value)):
-            raise UserError(f"{flag(name)} must be {rule}, not {value}")
-
-
-def check_settings(args: Args) -> None:
-    """Hold each field to its annotation. What is plainly meant is taken, as is 1e6 for a count."""
-    for setting in fields(args):
-        value = checked(setting.type, getattr(args, setting.name), flag(setting.name))
-        object.__setattr__(args, setting.name, value)
-    require(args, "auto_resume", "given with --run-dir", lambda on: not on or bool(args.run_dir))
-
-
-def checked(hint: Any, value: Any, name: str) -> Any:
-    def rule(hint: Any) -> str:  # the words in an annotation: its range, or its choices
-        return hint if type(hint) is str else " or ".join(filter(None, map(rule, get_args(hint))))
-
-    given = os.fspath(value) if isinstance(value, os.PathLike) else value
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Whatever is not a bug ends with a message and an exit status."""
     try:
-        result = validator(hint).validate_python(given)
-        if not isinstance(value, str) or not isinstance(result, int | float):
-            return result
-        problem = "cannot be text"
-    except pydantic.ValidationError as error:
-        problem = f"must be {rule(hint)}" if rule(hint) else error.errors()[0]["msg"].lower()
-    raise UserError(f"{name}: {problem}; it is {reprlib.repr(value)}")
-
-
-@cache
-def validator(hint: Any) -> pydantic.TypeAdapter[Any]:
-    return pydantic.TypeAdapter(hint, config={"allow_inf_nan": False})
-
-
-def read_config(path: Path, argv: list[str] | None = None) -> dict[str, Any]:
-    config, hints = read_json(path), get_type_hints(Command, include_extras=True)
-    script = path.with_name("script.py")
-    cure = f"use the run's own {script}" if script.exists() else "see --help, and write _ for -"
-    for name in config.keys() - hints.keys():
-        raise UserError(f"{path}: unknown setting {name!r}; {cure}")
-    names = [name for name in config if name not in NEVER_RESTORED]
-    settings = {name: checked(hints[name], config[name], f"{path}: {name}") for name in names}
-    if "resume" in config and "run_dir" in config:  # a run wrote it, with its preset applied
-        return {"legacy_env": True} | settings  # runs of format 1 lack that key
-    return read_preset(config.get("preset"), settings, argv) | settings
-
-
-def read_preset(name: Any, settings: dict[str, Any], argv: list[str] | None) -> dict[str, Any]:
-    if name and str(name) not in PRESETS:
-        raise UserError(f"--preset must be one of {', '.join(PRESETS)}, not {name!s:.40}")
-    return preset_settings(name, settings, argv) if name else {}
-
-
-def with_saved_settings(args: Args) -> Args:
-    """Settle --auto-resume. When Python code resumes, what it left at the default is restored."""
-    if args.auto_resume and Path(args.run_dir or "", "checkpoint.pt").exists():
-        args = replace(args, resume=args.run_dir, run_dir=None, auto_resume=False)
-    if not args.resume or isinstance(args, Command):
-        return args
-    saved, defaults = read_config(Path(args.resume, "config.json")), Args()
-    restored = {n: old for n, old in saved.items() if vars(args)[n] == vars(defaults)[n] != old}
-    if restored:
-        notify(f"notice: going on with the run's own settings, not the defaults: {restored}")
-    return replace(args, **restored)
-
-
-def parse_args(argv: list[str] | None = None) -> Command:
-    """Later wins: defaults, the saved config, --config, --preset, the other flags."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for name in ("resume", "evaluate", "config", "preset", "run_dir"):
-        parser.add_argument(flag(name), f"--{name}", nargs="?")
-    parser.add_argument("--auto-resume", "--auto_resume", action=argparse.BooleanOptionalAction)
-    first = parser.parse_known_args(argv)[0]
-    saved = first.resume or first.evaluate
-    if first.auto_resume and first.run_dir and Path(first.run_dir, "checkpoint.pt").exists():
-        saved = first.run_dir
-    settings = read_config(Path(saved, "config.json")) if saved else {}
-    if first.evaluate and settings.get("eval_episodes") == 0:  # that 0 was meant for training
-        del settings["eval_episodes"]
-    if first.config:
-        settings |= read_config(Path(first.config), argv)
-    settings |= read_preset(first.preset, settings, argv)
-
-    defaults = Command()
-    undecided = {setting.name: None for setting in fields(Command) if setting.default is None}
-    vars(defaults).update(undecided | settings)  # checked together with the flags, below
-    about = f"{(__doc__ or ' ').splitlines()[0]} Presets: {', '.join(PRESETS)}."
-    registry = tyro.constructors.ConstructorRegistry()
-    registry.primitive_rule(read_flag)
-    args = tyro.cli(Command, args=argv, default=defaults, description=about, registry=registry)
-    if sum(place is not None for place in (args.resume, args.evaluate, args.run_dir)) > 1:
-        raise UserError("give only one of --resume, --evaluate and --run-dir")
-    return args
-
-
-def read_flag(kind: tyro.constructors.PrimitiveTypeInfo) -> Any:
-    """How tyro reads a whole number, which may be written 1e6, and a dictionary, which is JSON."""
-
-    def read(words: list[str]) -> Any:
-        if kind.type is int:
-            return int(words[0]) if words[0].isdigit() else float(words[0])
-        with user_error("""a dictionary is JSON, as in '{"a": 1}'""", ValueError, RecursionError):
-            return json.loads(words[0])
-
-    base = kind.type_origin or kind.type
-    if base not in (int, dict):
-        return None
-    spec = partial(tyro.constructors.PrimitiveConstructorSpec, 1, "INT" if base is int else "JSON")
-    return spec(read, lambda value: isinstance(value, base), lambda value: [json.dumps(value)])
-
-
-def report(error: BaseException) -> int | None:
-    """Tell the user what went wrong, and return the exit status; or None, for a bug."""
-    message, status = None, 1
-    if isinstance(error, UserError | FloatingPointError | ChildProcessError):
-        message, status = str(error), 2 if isinstance(error, UserError) else 1
-    elif disk_is_full(error):
-        message = "no space left on the disk; the last checkpoint stays, so make room and go on"
-    elif isinstance(error, MemoryError) or "can't allocate memory" in str(error):
-        message, status = "no room in memory; lower the sizes that you set", 2
-    if message:
+        yield
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:
+        causes = f"{error} {error.__context__}"  # torch wraps the system's errors in its own
+        if type(error) in (UserError, gym.error.Error) or " allocate " in causes:
+            message, status = str(error), 2
+        elif re.search("No space left|Disk quota|File too large", causes):
+            message, status = "no space left on the disk; the last checkpoint stays", 1
+        elif isinstance(error, FloatingPointError | ChildProcessError):
+            message, status = str(error), 1
+        else:
+            raise
         notify(f"error: {message}")
-        return status
-    return 130 if isinstance(error, KeyboardInterrupt) else None
+        sys.exit(status)
 
 
-def disk_is_full(error: BaseException | None) -> bool:
-    full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    return error is not None and (full or disk_is_full(error.__context__))  # torch.save wraps it
-
-
-def execute(args: Command) -> dict[str, Any]:
-    if args.device == "cpu":
+def execute(args: Args) -> dict[str, Any]:
+    if args.device == "cpu" or (args.device == "auto" and SMALL_NETWORK):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or Adam's step would start CUDA
-    show = threading.excepthook  # TensorBoard's thread would add a traceback to `report`'s line
-    threading.excepthook = lambda failure: disk_is_full(failure.exc_value) or show(failure)
-    return evaluate_saved(Path(args.evaluate), args) if args.evaluate else train(args)
+    return evaluate_saved(args.evaluate, args) if args.evaluate else train(args)
 
 
 def main(argv: list[str] | None = None) -> None:
-    try:
+    with plain_errors():
         print(json.dumps(execute(parse_args(argv))))
-    except (Exception, KeyboardInterrupt) as error:
-        status = report(error)
-        if status is None:
-            raise
-        sys.exit(status)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,8 @@ import re
 import sys
 import tempfile
 import time
+from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
 import psutil
@@ -46,9 +48,10 @@ def loopback_bytes() -> int:
 
 
 def main(flags: list[str]) -> None:
-    import torch._dynamo  # noqa: F401  (each peer would spend seconds on importing it)
+    for module in "torch._dynamo", "hivemind":  # or each peer would spend seconds on them
+        with suppress(ImportError):  # the peer then says what to install
+            import_module(module)
 
-    script.hivemind_parts()
     with tempfile.TemporaryDirectory() as scratch:
         folders = Path(scratch, "first"), Path(scratch, "second")
         first, invitation = start(flags, folders[0])

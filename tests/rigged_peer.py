@@ -10,10 +10,12 @@ import torch
 from hivemind.averaging.allreduce import AllReduceRunner
 
 import ppo_atari_hivemind as script
+from swarm import Link
+from swarm.averager import Averager
 
 rig = os.environ["PEER_RIG"].split()
-join, collect, average = script.Swarm.join, script.collect_rollout, script.Link.average
-update, download = script.update_agent, script.Link.download
+join, collect, update = script.Swarm.join, script.collect_rollout, script.update_agent
+announce, download, exchange = Link.announce, Link.download, Averager.exchange
 send = AllReduceRunner._generate_input_for_peer
 
 
@@ -27,7 +29,7 @@ def join_and_wait(swarm):
 
 def record_and_update(agent, optimizer, rollout, args):
     batch = rollout.minibatch(torch.arange(rollout.values.numel()))
-    torch.save((agent.state_dict(), batch), Path(args.run_dir, "played.pt"))
+    torch.save((agent.state_dict(), vars(batch)), args.run_dir / "played.pt")
     return update(agent, optimizer, rollout, args)
 
 
@@ -42,8 +44,8 @@ def download_slowly(link):
     return state
 
 
-def average_with_poison(link, tensors, plan):
-    return average(link, [*tensors[:-1], tensors[-1] * torch.nan], plan)
+def exchange_with_poison(averager, tensors, plan, weight):
+    return exchange(averager, [*tensors[:-1], tensors[-1] * torch.nan], plan, weight)
 
 
 async def send_half_and_die(runner, peer_index):
@@ -56,18 +58,18 @@ async def send_half_and_die(runner, peer_index):
 script.Swarm.join = join_and_wait
 if "lockstep" in rig:  # always wait, so that the clock does not decide who plays
     script.Swarm.pace = property(lambda swarm: 0.0, lambda swarm, seconds: None)
+if "lasting" in rig:  # a busy machine does not make this peer look dead
+    Link.announce = lambda link, status, lifetime: announce(link, status, lifetime + 60)
 if "deaf" in rig:  # no state can be had while this file exists
-    script.Link.download = lambda link: (
-        None if Path(os.environ["DEAF"]).exists() else download(link)
-    )
+    Link.download = lambda link: None if Path(os.environ["DEAF"]).exists() else download(link)
 if "record" in rig:
     script.update_agent = record_and_update
 if "slow" in rig:
     script.collect_rollout = collect_slowly
 if "far" in rig:
-    script.Link.download = download_slowly
+    Link.download = download_slowly
 if "poison" in rig:
-    script.Link.average = average_with_poison
+    Averager.exchange = exchange_with_poison
 if "die" in rig:
     AllReduceRunner._generate_input_for_peer = send_half_and_die
 script.main()
