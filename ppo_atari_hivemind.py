@@ -95,7 +95,7 @@ class Args:
     swarm_timesteps: Count = 10_000_000  # steps of the whole run, over all peers
     target_batch_size: Count = 32768  # the swarm's steps between rounds of averaging
     mode: Literal["local", "gradients"] = "local"  # average weights, or gradients for one Adam step
-    peer_power: Fraction = 0.0  # momentum takes n peers' mean change n to this power times as far
+    peer_power: Fraction = 0.0  # momentum carries the mean change of n peers n ** this times as far
     averaging_compression: bool = False  # send large gradients in 8 bits, and weights in float16
     matchmaking_time: Positive = 4.0  # seconds that a round waits for a peer that has gone quiet
     averaging_timeout: Positive = 15.0  # seconds after which a round has failed

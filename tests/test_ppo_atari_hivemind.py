@@ -30,6 +30,7 @@ def test_one_peer_alone_is_ppo_atari(tmp_path):
     assert same(checkpoint(tmp_path / "peer")["agent"], checkpoint(tmp_path / "plain")["agent"])
 
 
+@pytest.mark.slow
 def test_a_finished_swarm_stays_so_until_it_is_given_more_steps(run):
     result = HIVE.train_here(run, "--swarm-timesteps", 32)
     assert HIVE.train_here(run) == result
@@ -78,7 +79,7 @@ def test_momentum_carries_a_lasting_change_further_and_leaves_a_settled_one(
 ):
     agreeing = Mock(peers=peers, average=lambda _, plan: [plan])  # peers with the same weights
     monkeypatch.setattr(script, "Link", lambda *_: agreeing)
-    args = HIVE.args(*HIVE.flags(), "--peer-power", power)
+    args = script.Args(env_id=HIVE.game("Counter"), peer_power=power)
     agent, optimizer = networks(args)
     swarm = script.Swarm(agent, optimizer, args)
     swarm.begin_epoch()
@@ -123,37 +124,37 @@ def test_the_default_name_has_the_mode_and_the_batch_sizes(tmp_path):
 # ---- Refusals ----
 
 
-def terms(*flags):
-    settings = script.shared_settings(HIVE.args(*flags))
-    return {name: as_flag(name, value) for name, value in settings.items()}
+def terms(**settings):
+    shared = script.shared_settings(script.Args(**settings))
+    return {name: as_flag(name, value) for name, value in shared.items()}
 
 
 @pytest.mark.parametrize(
-    ("flags", "shown"),
+    ("name", "value", "flag"),
     [
-        ("--env-id Pong", "--env-id pong"),
-        ('--env-kwargs {"mode":4}', """--env-kwargs '{"mode": 4}'"""),
-        ("--env-wrappers a:B c:D", None),
-        ("--env-format 2", None),
-        ("--legacy-env", None),
-        ("--sticky-actions 0.25", None),
-        ("--no-clip-rewards", None),
-        ("--gamma 0.5", None),
-        ("--no-shared-trunk", None),
-        ("--mode gradients", None),
-        ("--swarm-timesteps 5", None),
-        ("--target-batch-size 5", None),
-        ("--averaging-compression", None),
+        ("env_id", "Pong", "--env-id pong"),
+        ("env_kwargs", {"mode": 4}, """--env-kwargs '{"mode": 4}'"""),
+        ("env_wrappers", ("a:B", "c:D"), "--env-wrappers a:B c:D"),
+        ("env_format", 2, "--env-format 2"),
+        ("legacy_env", True, "--legacy-env"),
+        ("sticky_actions", 0.25, "--sticky-actions 0.25"),
+        ("clip_rewards", False, "--no-clip-rewards"),
+        ("gamma", 0.5, "--gamma 0.5"),
+        ("shared_trunk", False, "--no-shared-trunk"),
+        ("mode", "gradients", "--mode gradients"),
+        ("swarm_timesteps", 5, "--swarm-timesteps 5"),
+        ("target_batch_size", 5, "--target-batch-size 5"),
+        ("averaging_compression", True, "--averaging-compression"),
     ],
 )
-def test_a_peer_that_disagrees_is_told_what_to_type(flags, shown):
+def test_a_peer_that_disagrees_is_told_what_to_type(name, value, flag):
     with pytest.raises(Refusal) as refusal:
-        check_terms(terms(), terms(*flags.split()))
-    assert str(refusal.value).endswith(f"which has {shown or flags}")
+        check_terms(terms(), terms(**{name: value}))
+    assert str(refusal.value).endswith(f"which has {flag}")
 
 
 def test_peers_may_differ_in_the_rest_but_not_in_their_version():
-    check_terms(terms(), terms("--env-id", "Breakout", "--clip-rewards", "--num-envs", 2))
+    check_terms(terms(), terms(env_id="Breakout", clip_rewards=True, num_envs=2))
     older = {name: flag for name, flag in terms().items() if name != "env_format"}
     with pytest.raises(Refusal, match="another version"):
         check_terms(terms(), older)

@@ -35,12 +35,14 @@ def assert_agreement(peers, compressed):
 @slow
 @pytest.mark.parametrize(("mode", "compressed"), [("local", True), ("gradients", False)])
 def test_two_peers_learn_a_game_and_end_with_the_same_weights(tmp_path, mode, compressed):
-    size, total = {"local": (128, 768), "gradients": (32, 1024)}[mode]
+    size, total = {"local": (128, 768), "gradients": (32, 1536)}[mode]
     flags = "--mode", mode, "--target-batch-size", size, "--swarm-timesteps", total
     flags += "--learning-rate", 1e-3, "--num-minibatches", 1, "--update-epochs", 2
-    flags += "--eval-episodes", 32, *["--averaging-compression"] * compressed
+    flags += "--eval-episodes", 200, *["--averaging-compression"] * compressed
     seeds = tmp_path / "seeds.txt"
-    peers = pair(tmp_path, *flags, *PATIENT, rigs=["lasting"] * 2, GAME_SEED_LOG=str(seeds))
+    # On a busy machine epochs grow longer, which would leave gradients mode fewer Adam steps.
+    rig = "lasting lockstep" if mode == "gradients" else "lasting"
+    peers = pair(tmp_path, *flags, *PATIENT, rigs=[rig] * 2, GAME_SEED_LOG=str(seeds))
     results = [p.wait().result for p in peers]
     for result in results:
         assert (result["max_peers"], result["failed_rounds"]) == (2, 0)
@@ -48,7 +50,7 @@ def test_two_peers_learn_a_game_and_end_with_the_same_weights(tmp_path, mode, co
         assert result["eval_return_mean"] > 0.9  # random play makes 0.5
     assert_agreement(peers, compressed)
     # They have one --seed, and so one evaluation, but train on games of their own.
-    assert len(set(seeds.read_text().split())) == 32 + 2 * 2
+    assert len(set(seeds.read_text().split())) == 200 + 2 * 2
     steps, rates = (curve(peers[0].dir, tag)[1] for tag in ("swarm/steps", "charts/learning_rate"))
     assert rates[1:] == pytest.approx([1e-3 * (1 - step / total) for step in steps[:-1]])
     assert curve(peers[1].dir, "swarm/peers")[1][-1] == 2
