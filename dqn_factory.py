@@ -81,13 +81,14 @@ NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Keywords = dict[str, JsonValue] | Json[dict[str, JsonValue]]
 Width = Annotated[int, Field(ge=1, le=100_000)]
+AUTO: Any = None  # a default that depends on the task: see BY_TASK
 
 
 @dataclass(frozen=True, kw_only=True, config={"extra": "forbid", "allow_inf_nan": False})
 class Args(Settings):  # the factory's settings are flags too
     # Everyday:
     env_id: str = "DirtFactory-v0"  # or any Gymnasium id with Discrete or MultiDiscrete actions
-    total_timesteps: Count = 100_000  # environment steps
+    total_timesteps: Count = AUTO  # 100,000 in the factory, and 300,000 elsewhere
     preset: str | None = None  # a group of settings: plain
     seed: Whole = 1  # of the weights, the sampling and the environments
     run_dir: Path | None = None  # this run's directory, in place of a new one under --log-dir
@@ -101,15 +102,15 @@ class Args(Settings):  # the factory's settings are flags too
     buffer_size: Count = 50_000  # transitions kept for replay
     batch_size: Count = 64  # transitions in a gradient step
     learning_starts: Whole = 1_000  # environment steps before the first update
-    train_frequency: Count | None = None  # steps per update: 4 in the factory, and 1 elsewhere
+    train_frequency: Count = 4  # steps per update
     train_frequency_unit: Literal["steps", "episodes"] = "steps"  # what that counts
     gradient_steps: Count = 1  # in an update
     learning_rate: Positive = 7e-4  # AdamW's step size
-    anneal_lr: bool | None = None  # lower it linearly, to zero at the last step; off in the factory
+    anneal_lr: bool = AUTO  # lower it linearly, to zero at the last step; off in the factory
     weight_decay: NonNegative = 1e-3  # AdamW's
     max_grad_norm: Positive | None = 10.0  # limit on the norm of the whole gradient
     gamma: Fraction = 0.99  # discount factor
-    target_network_frequency: Count | None = None  # in steps: 5,000 in the factory, 250 elsewhere
+    target_network_frequency: Count = AUTO  # in steps: 5,000 in the factory, 250 elsewhere
     tau: Fraction = 0.95  # the target network then moves this much of the way to the online one
     start_e: Fraction = 1.0  # each agent's chance epsilon of a random action, at the first step
     end_e: Fraction = 0.025  # epsilon at the end of its linear fall
@@ -120,16 +121,16 @@ class Args(Settings):  # the factory's settings are flags too
     dueling: bool = True  # separate value and advantage heads
     head_sizes: tuple[Width, ...] = ()  # widths of hidden layers in each head
     double_q: bool = False  # the online network picks the next action, or the next policy
-    munchausen: bool | None = None  # add the scaled log-policy to the reward; on in the factory
+    munchausen: bool = AUTO  # add the scaled log-policy to the reward; on in the factory
     munchausen_tau: Positive = 0.03  # temperature of its policy
     munchausen_alpha: Fraction = 0.9  # weight of its bonus
     munchausen_clip: Annotated[float, Field(le=0)] = -1.0  # floor of the scaled log-policy
-    curiosity: bool | None = None  # reward what a forward model predicts badly; on in the factory
+    curiosity: bool = AUTO  # reward what a forward model predicts badly; on in the factory
     feature_sizes: Annotated[tuple[Width, ...], Field(min_length=1)] = (64, 32)  # of its encoder
     curiosity_sizes: tuple[Width, ...] = (64,)  # hidden layers of its inverse and forward models
     curiosity_beta: Fraction = 0.2  # weight of the forward model's loss; the inverse has the rest
     curiosity_eta: NonNegative = 0.01  # weight of its bonus
-    reg_weight: NonNegative | None = None  # of the chosen Q in the loss: 0.1 in the factory, or 0
+    reg_weight: NonNegative = AUTO  # of the chosen Q in the loss: 0.1 in the factory, or 0
     combined_replay: bool = True  # each batch holds the newest transitions, up to a quarter of it
     vdn: bool = True  # a team's Q is the sum of its agents'; off, each agent learns alone
 
@@ -175,9 +176,9 @@ class Args(Settings):  # the factory's settings are flags too
                         raise UserError(f"--{own.replace('_', '-')} does nothing without --{name}")
 
 
-# What a setting that is left at None becomes: in the factory, and on other tasks.
+# What a setting that is left at AUTO becomes: in the factory, and on other tasks.
 BY_TASK: dict[str, tuple[Any, Any]] = dict(
-    train_frequency=(4, 1),
+    total_timesteps=(100_000, 300_000),
     target_network_frequency=(5_000, 250),
     anneal_lr=(False, True),
     munchausen=(True, False),
@@ -445,7 +446,6 @@ def update(
 
 
 def update_is_due(step: int, episode_ended: bool, replay: Replay, args: Args) -> bool:
-    assert args.train_frequency
     if step <= args.learning_starts:
         return False
     if args.train_frequency_unit == "steps":
@@ -495,6 +495,8 @@ def train(args: Args) -> dict[str, Any]:
         metrics: dict[str, Tensor] = {}
 
         with Run(args, envs=envs, agent=agent, **parts) as run:
+            if (agents := envs.obs_shape[0]) > 1:
+                notify(f"a team of {agents} agents, each with a row of the observation (--team)")
             rng_seed, env_seed = derive_seeds(args.seed, f"training from {run.step}", 2)
             rng, obs = np.random.default_rng(rng_seed), envs.reset(seed=[env_seed])[0]
             while run.continues():
@@ -503,7 +505,7 @@ def train(args: Args) -> dict[str, Any]:
                 obs, episodes = collect(envs, obs, agent, replay, epsilon, rng)
                 if update_is_due(step, bool(episodes), replay, args):
                     metrics = update(agent, target, curiosity, optimizer, replay, rng, args)
-                if step % (args.target_network_frequency or 1) == 0:
+                if step % args.target_network_frequency == 0:
                     move_target(target, agent, args.tau)
                 run.advance(1, episodes)
                 if step % args.log_frequency == 0 or step == args.total_timesteps:
@@ -628,9 +630,9 @@ class Run(ExitStack):
         new = args.log_dir / f"{game}__{args.exp_name}__{args.seed}__{now}"
         self.args, self.parts, self.dir = args, parts, args.resume or args.run_dir or new
         self.step = self.first_step = self.signal = 0
-        self.mid_update = self.cut_short = self.recorded = False
+        self.mid_update = self.cut_short = self.recorded = self.is_done = False
         self.returns, self.saved_at = deque[float](maxlen=100), -math.inf
-        self.result: dict[str, Any] = {}  # of a resumed run that has nothing left to do
+        self.result: dict[str, Any] = {}  # of a resumed run that had finished
         self.history = [describe(args, parts["envs"], parts["agent"].device)]
         states_of(parts)  # find out now, and not in hours, if one cannot be saved
         scheduled = [part.optimizer for part in parts.values() if isinstance(part, LRScheduler)]
@@ -683,18 +685,17 @@ class Run(ExitStack):
         self.step = self.first_step = saved["global_step"]
         self.history = [*history, self.history[0] | {"first_step": self.step}]
         self.returns.extend(saved["recent_returns"])
-        has_steps = self.step >= self.args.total_timesteps
-        result = {"finished": has_steps} | read_json(self.dir / "result.json", missing_ok=True)
-        if result["finished"] and result.get("steps") == self.step and (has_steps or not changes):
-            notify("this run has finished; --evaluate plays it, and more steps extend it")
-            self.result = result
+        result = read_json(self.dir / "result.json", missing_ok=True)
+        result.setdefault("finished", self.step >= self.args.total_timesteps)  # format 1 lacks it
+        if result["finished"] and result.get("steps") == self.step:
+            self.result, self.is_done = result, changes <= {"code", "script"}
 
     def continues(self) -> bool:
         """Whether to go on training. Writes a checkpoint when one is due."""
         now = time.perf_counter()
         if self.step > self.first_step and now - self.saved_at >= 60 * self.args.checkpoint_minutes:
             self.save()
-        has_work = self.step < self.args.total_timesteps and not self.result
+        has_work = self.step < self.args.total_timesteps and not self.is_done
         out_of_time = now - self.started >= 60 * (self.args.max_minutes or math.inf)
         self.cut_short = has_work and (out_of_time or bool(self.signal))
         return has_work and not self.cut_short
@@ -737,7 +738,8 @@ class Run(ExitStack):
         # purge_step hides what a killed run logged after its last checkpoint.
         writer = SummaryWriter(self.dir, purge_step=self.first_step + 1, max_queue=1000)
         writer.add_text("hyperparameters", f"```\n{json.dumps(shown, indent=2)}\n```", self.step)
-        return self.enter_context(writer)
+        self.callback(writer.close)
+        return writer
 
     def save(self) -> None:
         self.writer.flush()
@@ -748,7 +750,7 @@ class Run(ExitStack):
             self.record(kept := self.dir / "checkpoints" / str(self.step))
             agent, envs = self.parts["agent"], self.parts["envs"]
             save_checkpoint(kept / "checkpoint.pt", self.step, [], agent=agent, envs=envs)
-        self.saved_at = time.perf_counter() if self.step else -math.inf
+        self.saved_at = time.perf_counter()
 
     def record(self, directory: Path) -> None:
         """Write down what trains the run now. An earlier, other script keeps its text."""
@@ -762,7 +764,8 @@ class Run(ExitStack):
 
     def finish(self, evaluate: Callable[[], list[Outcome]], **known: Any) -> dict[str, Any]:
         """Save; then exit if a signal asked for it, or evaluate and return the result."""
-        if self.result:
+        if self.result and self.step == self.first_step and not self.cut_short:
+            notify("this run has finished; --evaluate plays it, and more steps extend it")
             return self.result
         known["seconds"], known["run_dir"] = time.perf_counter() - self.started, str(self.dir)
         known["steps_per_second"] = (self.step - self.first_step) / known["seconds"] or None
@@ -773,7 +776,8 @@ class Run(ExitStack):
             part.close()
         if self.signal:
             script = ["python", sys.argv[0]] if sys.argv[0].endswith(".py") else sys.argv[:1]
-            notify(f"stopped; go on with: {shlex.join([*script, '--resume', str(self.dir)])}")
+            command = shlex.join([*script, "--resume", str(self.dir)])
+            notify(f"stopped at step {self.step}; go on with: {command}")
             sys.exit(128 + self.signal)
         result = make_result(self.step, evaluate(), **known, finished=not self.cut_short)
         write_json(self.dir / "result.json", result)
@@ -883,8 +887,10 @@ def load_checkpoint(path: Path, **parts: Any) -> dict[str, Any]:
     """Load `parts`, and return the whole checkpoint."""
     with user_error(f"cannot load {path}; use the script.py and settings that wrote it", Exception):
         saved = {"envs": {}} | torch.load(path, "cpu", weights_only=True, mmap=True)
-        if saved["format_version"] > 3 or parts.keys() - saved.keys():
-            raise ValueError(f"it has format {saved['format_version']}, and only {[*saved]}")
+        if saved["format_version"] > 3:
+            raise ValueError(f"its format is {saved['format_version']}")
+        for name in parts.keys() - saved.keys():
+            raise ValueError(f"it holds no {name}; --evaluate and --init-from need none")
         for name, part in parts.items():
             if isinstance(part, Optimizer):  # today's settings, except where a scheduler rules
                 groups = zip(part.param_groups, saved[name]["param_groups"], strict=True)

@@ -778,9 +778,9 @@ class Run(ExitStack):
         new = args.log_dir / f"{game}__{args.exp_name}__{args.seed}__{now}"
         self.args, self.parts, self.dir = args, parts, args.resume or args.run_dir or new
         self.step = self.first_step = self.signal = 0
-        self.mid_update = self.cut_short = self.recorded = False
+        self.mid_update = self.cut_short = self.recorded = self.is_done = False
         self.returns, self.saved_at = deque[float](maxlen=100), -math.inf
-        self.result: dict[str, Any] = {}  # of a resumed run that has nothing left to do
+        self.result: dict[str, Any] = {}  # of a resumed run that had finished
         self.history = [describe(args, parts["envs"], parts["agent"].device)]
         states_of(parts)  # find out now, and not in hours, if one cannot be saved
         scheduled = [part.optimizer for part in parts.values() if isinstance(part, LRScheduler)]
@@ -833,18 +833,17 @@ class Run(ExitStack):
         self.step = self.first_step = saved["global_step"]
         self.history = [*history, self.history[0] | {"first_step": self.step}]
         self.returns.extend(saved["recent_returns"])
-        has_steps = self.step >= self.args.total_timesteps
-        result = {"finished": has_steps} | read_json(self.dir / "result.json", missing_ok=True)
-        if result["finished"] and result.get("steps") == self.step and (has_steps or not changes):
-            notify("this run has finished; --evaluate plays it, and more steps extend it")
-            self.result = result
+        result = read_json(self.dir / "result.json", missing_ok=True)
+        result.setdefault("finished", self.step >= self.args.total_timesteps)  # format 1 lacks it
+        if result["finished"] and result.get("steps") == self.step:
+            self.result, self.is_done = result, changes <= {"code", "script"}
 
     def continues(self) -> bool:
         """Whether to go on training. Writes a checkpoint when one is due."""
         now = time.perf_counter()
         if self.step > self.first_step and now - self.saved_at >= 60 * self.args.checkpoint_minutes:
             self.save()
-        has_work = self.step < self.args.total_timesteps and not self.result
+        has_work = self.step < self.args.total_timesteps and not self.is_done
         out_of_time = now - self.started >= 60 * (self.args.max_minutes or math.inf)
         self.cut_short = has_work and (out_of_time or bool(self.signal))
         return has_work and not self.cut_short
@@ -887,7 +886,8 @@ class Run(ExitStack):
         # purge_step hides what a killed run logged after its last checkpoint.
         writer = SummaryWriter(self.dir, purge_step=self.first_step + 1, max_queue=1000)
         writer.add_text("hyperparameters", f"```\n{json.dumps(shown, indent=2)}\n```", self.step)
-        return self.enter_context(writer)
+        self.callback(writer.close)
+        return writer
 
     def save(self) -> None:
         self.writer.flush()
@@ -898,7 +898,7 @@ class Run(ExitStack):
             self.record(kept := self.dir / "checkpoints" / str(self.step))
             agent, envs = self.parts["agent"], self.parts["envs"]
             save_checkpoint(kept / "checkpoint.pt", self.step, [], agent=agent, envs=envs)
-        self.saved_at = time.perf_counter() if self.step else -math.inf
+        self.saved_at = time.perf_counter()
 
     def record(self, directory: Path) -> None:
         """Write down what trains the run now. An earlier, other script keeps its text."""
@@ -912,7 +912,8 @@ class Run(ExitStack):
 
     def finish(self, evaluate: Callable[[], list[Outcome]], **known: Any) -> dict[str, Any]:
         """Save; then exit if a signal asked for it, or evaluate and return the result."""
-        if self.result:
+        if self.result and self.step == self.first_step and not self.cut_short:
+            notify("this run has finished; --evaluate plays it, and more steps extend it")
             return self.result
         known["seconds"], known["run_dir"] = time.perf_counter() - self.started, str(self.dir)
         known["steps_per_second"] = (self.step - self.first_step) / known["seconds"] or None
@@ -923,7 +924,8 @@ class Run(ExitStack):
             part.close()
         if self.signal:
             script = ["python", sys.argv[0]] if sys.argv[0].endswith(".py") else sys.argv[:1]
-            notify(f"stopped; go on with: {shlex.join([*script, '--resume', str(self.dir)])}")
+            command = shlex.join([*script, "--resume", str(self.dir)])
+            notify(f"stopped at step {self.step}; go on with: {command}")
             sys.exit(128 + self.signal)
         result = make_result(self.step, evaluate(), **known, finished=not self.cut_short)
         write_json(self.dir / "result.json", result)
@@ -1033,8 +1035,10 @@ def load_checkpoint(path: Path, **parts: Any) -> dict[str, Any]:
     """Load `parts`, and return the whole checkpoint."""
     with user_error(f"cannot load {path}; use the script.py and settings that wrote it", Exception):
         saved = {"envs": {}} | torch.load(path, "cpu", weights_only=True, mmap=True)
-        if saved["format_version"] > 3 or parts.keys() - saved.keys():
-            raise ValueError(f"it has format {saved['format_version']}, and only {[*saved]}")
+        if saved["format_version"] > 3:
+            raise ValueError(f"its format is {saved['format_version']}")
+        for name in parts.keys() - saved.keys():
+            raise ValueError(f"it holds no {name}; --evaluate and --init-from need none")
         for name, part in parts.items():
             if isinstance(part, Optimizer):  # today's settings, except where a scheduler rules
                 groups = zip(part.param_groups, saved[name]["param_groups"], strict=True)

@@ -8,7 +8,8 @@ It takes that script's flags, and plays the evaluations of seeds 1 to 3.
 from statistics import fmean
 from typing import Any
 
-from dqn_factory import Team, derive_seeds, parse_args
+from dqn_factory import make_env, parse_args
+from environments.adapters import derive_seeds
 from environments.scripted_cleaner import ScriptedCleaner
 
 
@@ -25,7 +26,7 @@ def play(world: Any, scripted: bool, seed: int) -> float:
 
 def main() -> None:
     args = parse_args()
-    world = Team(args).env.unwrapped
+    world = make_env(args, evaluation=False).unwrapped
     evaluations = [derive_seeds(seed, "evaluation", args.eval_episodes) for seed in (1, 2, 3)]
     for name in ("scripted", "random"):
         means = [fmean(play(world, name == "scripted", s) for s in seeds) for seeds in evaluations]

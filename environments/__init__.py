@@ -9,3 +9,4 @@ gym.register(
     "LearningToRunFast-v0", "environments.twin.env:LearningToRunFast", max_episode_steps=1000
 )
 gym.register("DirtFactory-v0", "environments.dirt_factory:DirtFactory")
+gym.register("Errand-v0", "environments.errand:Errand")

@@ -94,6 +94,19 @@ class LongFork(Fork):
         return 0.0, False, self.steps == 4
 
 
+class Recall(Game):
+    """Shows state 0 or 1, then state 2 for six steps. The last action must name the first state."""
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = self.cue = int(self.np_random.integers(2))
+        return self.show(), {}
+
+    def play(self, right):
+        self.state = 2
+        return float(self.steps == 7 and right == self.cue), self.steps == 7, False
+
+
 class InfiniteReward(Game):
     def play(self, right):
         return np.inf if self.lifetime > 40 else 1.0, self.steps == 4, False
@@ -161,6 +174,24 @@ class Catch(gym.Env):
         return self.show(), float(landed and self.paddle == self.column), landed, False, {}
 
 
+class Lock(gym.Env):
+    """Nine right buttons in a row, of four, open it and pay 1. A wrong one ends the episode."""
+
+    observation_space, action_space = spaces.Box(0, 1, (2, 5), np.uint8), spaces.Discrete(4)
+
+    def show(self):
+        return np.eye(10, dtype=np.uint8)[self.place].reshape(2, 5)
+
+    def reset(self, *, seed=None, options=None):
+        self.place = 0
+        return self.show(), {}
+
+    def step(self, action):
+        is_right = action == (3, 1, 0, 2, 2, 1, 3, 0, 1)[self.place]
+        self.place += is_right
+        return self.show(), float(self.place == 9), self.place == 9 or not is_right, False, {}
+
+
 class Spaces(gym.Env):
     """Any spaces, in episodes of one step. Pays minus the action's distance from `best`."""
 
@@ -187,6 +218,7 @@ def with_spaces(name, observation_space, action_space, best=0, **spec):
 
 
 gym.register("Catch-v0", Catch)
+gym.register("Lock-v0", Lock)
 with_spaces("Unsuitable", spaces.Box(0, 1, (3,)), spaces.MultiBinary(2))
 for game in (*Game.__subclasses__(), LongFork, NanObservation, Blind):
     for kind in ("Image", "Discrete", "Box"):

@@ -99,6 +99,111 @@ class Mortal(Counter):
         return super().play(right)
 
 
+class Online(Counter):
+    """Needs a key, and crashes in its 41st step."""
+
+    def __init__(self, kind, api_key, server):
+        super().__init__(kind)
+
+    def play(self, right):
+        return 1 / (self.lifetime <= 40), self.steps == 4, False
+
+
+class Playlist(Counter):
+    """Each reset takes the next of ten levels, which pays its number."""
+
+    level = -1
+
+    def reset(self, *, seed=None, options=None):
+        self.level = (self.level + 1) % 10
+        return super().reset(seed=seed)
+
+    def play(self, right):
+        return self.level, True, False
+
+
+class Chatty(Counter):
+    """Its info is ragged, and lives in one dictionary that a reset clears."""
+
+    def reset(self, *, seed=None, options=None):
+        self.info = vars(self).get("info", {})
+        self.info.clear()
+        return super().reset(seed=seed)[0], self.info
+
+    def step(self, action):
+        *outcome, _ = super().step(action)
+        self.info |= {"contacts": [0] * self.steps, "is_success": np.True_, "fuel": 9 - self.steps}
+        return *outcome, self.info | {"weather": "fine"}
+
+
+class TwoRewards(Counter):
+    def play(self, right):
+        return np.array([2.0, 0.5]), self.steps == 4, False
+
+
+def summed(env):
+    return gym.wrappers.TransformReward(env, np.sum)
+
+
+class Curriculum(gym.RewardWrapper):
+    """Pays the number of episodes that have ended before."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.ended = np.zeros(1, np.int32)
+
+    def step(self, action):
+        obs, _, terminated, truncated, info = self.env.step(action)
+        reward = self.ended[0] * terminated
+        self.ended += terminated
+        return obs, reward, terminated, truncated, info
+
+    def state_dict(self):
+        return {"ended": self.ended}
+
+    def load_state_dict(self, state):
+        self.ended = state["ended"]
+
+
+class Forbidden(gym.Env):
+    """Two steps. A coin says which option is illegal in each choice; that one would crash it.
+
+    The highest legal one pays. The mask is a part of the observation, or a method.
+    """
+
+    def __init__(self, sizes, method):
+        self.sizes, self.method = np.ravel(sizes), method
+        self.action_space = (
+            spaces.MultiDiscrete(sizes) if np.ndim(sizes) else spaces.Discrete(sizes)
+        )
+        self.observation_space = seen = spaces.Box(0, 1, (1,))
+        if method:
+            self.action_masks = self.mask
+        else:
+            mask = spaces.MultiBinary(int(self.sizes.sum()))
+            self.observation_space = spaces.Dict(observation=seen, action_mask=mask)
+
+    def mask(self):
+        legal = [np.arange(size) != size - 1 - self.coin for size in self.sizes]
+        return np.concatenate(legal) & (self.steps < 2)
+
+    def show(self):
+        self.coin = self.np_random.integers(2)
+        seen = np.float32([self.steps / 2])
+        return seen if self.method else {"observation": seen, "action_mask": np.int8(self.mask())}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.show(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action) and (action != self.sizes - 1 - self.coin).all()
+        is_best = action == self.sizes - 2 + self.coin
+        self.steps += 1
+        return self.show(), is_best.mean(), self.steps == 2, False, {}
+
+
 class Crumbs(gym.Env):
     """Staying pays `crumb`, and leaving nothing."""
 
@@ -129,7 +234,8 @@ class Negative(gym.ObservationWrapper):
         return 255 - observation
 
 
+gym.register("Forbidden-v0", Forbidden)
 gym.register("Crumbs-v0", Crumbs, max_episode_steps=5)
-for game in (Loose, Odometer, Licensed, Wages, Mortal):
+for game in (Loose, Odometer, Licensed, Wages, Mortal, Online, Playlist, Chatty, TwoRewards):
     for kind in ("Image", "Discrete", "Box"):
         gym.register(f"{game.__name__}{kind}-v0", game, kwargs={"kind": kind})

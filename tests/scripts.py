@@ -1,6 +1,7 @@
 """The scripts under contract, and how the tests run them and read their output."""
 
 import importlib
+import io
 import json
 import multiprocessing
 import os
@@ -11,10 +12,14 @@ import sys
 import tempfile
 import textwrap
 import time
+import traceback
+from contextlib import chdir, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import psutil
+import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -48,7 +53,10 @@ class Script:
         return Process(ROOT / f"{self.name}.py", *flags, **options)
 
     def run(self, *flags, **options):
-        return self.start(*flags, **options).wait()
+        """Its command line: in this process, which is faster, unless it needs one of its own."""
+        if "hivemind" in self.name or options.keys() - {"cwd"}:
+            return self.start(*flags, **options).wait()
+        return Call(self.module, *flags, **options)
 
     def train(self, directory, *flags, game="Counter", steps=64, **options):
         return self.run(*self.flags(game, steps), "--run-dir", directory, *flags, **options)
@@ -71,6 +79,7 @@ class Script:
 ROLLOUT = "--num-envs 2 --num-steps 8 --update-epochs 1"
 SWARM = "--target-batch-size 16"
 REPLAY = "--trunk-sizes 16 --batch-size 8 --buffer-size 100 --learning-starts 8 --log-frequency 16"
+SCHEDULES = "--exploration-fraction 1 --no-anneal-lr"
 
 # A script joins the contract tests with a line here.
 SCRIPTS = [
@@ -78,12 +87,16 @@ SCRIPTS = [
     HIVE := Script("ppo_atari_hivemind", "Image", f"{PPO.tiny} {SWARM}", "--num-steps"),
     BDQ := Script("bdq_bipedal", "Box", f"{REPLAY} --num-envs 2", "--buffer-size"),
     TRPO := Script("trpo_mpi", "Box", ROLLOUT, "--num-steps"),
-    DQN := Script("dqn_factory", "Discrete", f"{REPLAY} --exploration-fraction 1", "--buffer-size"),
+    DQN := Script("dqn_factory", "Discrete", f"{REPLAY} {SCHEDULES}", "--buffer-size"),
 ]
+EACH = pytest.mark.parametrize("script", SCRIPTS, ids=str)
+ONE = pytest.mark.parametrize("script", [DQN], ids=str)  # for the footer, which all scripts share
 
 # Importing torch takes seconds, so most processes are forked from one that has done that alone.
 FORKS = multiprocessing.get_context("forkserver")
-PRELOADED = "torch._dynamo tests.scripts tyro gymnasium imageio pydantic joblib ale_py cv2 hivemind"
+PRELOADED = (
+    "torch._dynamo tests.scripts tyro gymnasium imageio.v2 pydantic joblib ale_py cv2 hivemind"
+)
 FORKS.set_forkserver_preload(PRELOADED.split())
 
 
@@ -95,10 +108,51 @@ def run_as_main(argv, cwd, env, out, err):
     os.dup2(os.open(out, os.O_WRONLY), 1)
     os.dup2(os.open(err, os.O_WRONLY), 2)
     sys.argv = argv
+    sys.path[:0] = env["PYTHONPATH"].split(os.pathsep)
     runpy.run_path(argv[0], run_name="__main__")
 
 
-class Process:
+class Output:
+    """What a command left: `status`, `stdout` and `stderr`."""
+
+    @property
+    def result(self):
+        assert self.status == 0, self.stderr
+        return strict_json(self.stdout.splitlines()[-1])
+
+    def assert_refused(self, *words):
+        """A user's mistake: status 2, and one or two lines that hold these words."""
+        assert self.status == 2, self.stderr
+        lines = [x for x in self.stderr.splitlines() if not x.startswith(("device ", "notice: "))]
+        assert 1 <= len(lines) <= 2, self.stderr
+        assert all(str(word) in " ".join(lines) for word in words), self.stderr
+        assert not self.stdout
+
+
+class Call(Output):
+    """A script's `main`, called in this process."""
+
+    def __init__(self, module, *flags, cwd=ROOT):
+        out, err, self.status = io.StringIO(), io.StringIO(), 0
+        argv = mock.patch("sys.argv", [module.__file__, *map(str, flags)])
+        with (
+            chdir(cwd),
+            argv,
+            mock.patch.dict(os.environ),
+            redirect_stdout(out),
+            redirect_stderr(err),
+        ):
+            try:
+                module.main()
+            except SystemExit as stop:
+                self.status = stop.code
+            except Exception:
+                self.status = 1
+                traceback.print_exc()
+        self.stdout, self.stderr = out.getvalue(), err.getvalue()
+
+
+class Process(Output):
     """A script in a process, and session, of its own. With a `launcher` it starts from nothing."""
 
     running = set()  # noqa: RUF012
@@ -136,11 +190,6 @@ class Process:
     def stderr(self):
         return Path(self.files[1].name).read_text()
 
-    @property
-    def result(self):
-        assert self.status == 0, self.stderr
-        return strict_json(self.stdout.splitlines()[-1])
-
     def wait(self, seconds=180):
         wait_for(lambda: self.status is not None, seconds)
         return self
@@ -156,13 +205,6 @@ class Process:
             for process in (*parent.children(recursive=True), parent):
                 process.kill()
         self.running.discard(self)
-
-    def assert_refused(self, *words):
-        """A user's mistake: status 2, and one or two lines that hold these words."""
-        assert self.status == 2, self.stderr
-        assert 1 <= len(self.stderr.splitlines()) <= 2, self.stderr
-        assert all(str(word) in self.stderr for word in words), self.stderr
-        assert not self.stdout
 
 
 def wait_for(condition, seconds=120):

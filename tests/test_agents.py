@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.scripts import ROOT, SCRIPTS
+from tests.scripts import NO_STEP, ROOT, SCRIPTS
 
 AGENTS = ROOT / "agents"
 # Steps to play, and a return that needs skill in that time.
@@ -42,7 +42,14 @@ def test_it_plays_well(name):
 
 @pytest.mark.parametrize("name", TRIALS)
 def test_resuming_it_says_that_it_holds_no_optimizer(name):
-    script_of(name).run("--resume", AGENTS / name).assert_refused("optimizer", "--evaluate")
+    script_of(name).run("--resume", AGENTS / name).assert_refused("optimizer", "--init-from")
+
+
+@pytest.mark.parametrize("name", TRIALS)
+def test_a_new_run_starts_from_it_with_no_other_flag(name, run):
+    steps, least = TRIALS[name]
+    flags = "--init-from", AGENTS / name, "--run-dir", run, "--eval-max-steps", steps, *NO_STEP
+    assert script_of(name).run(*flags, "--eval-episodes", 1).result["eval_return_mean"] >= least
 
 
 @pytest.mark.parametrize("name", TRIALS)

@@ -8,8 +8,8 @@ from ale_py import roms
 from ale_py.vector_env import AtariVectorEnv
 from gymnasium import spaces
 
-from common import atari
 from common.atari import find_rom, make_atari_envs
+from environments.adapters import atari_ids
 from tests.games import with_spaces
 from tests.odd_games import quiz
 
@@ -115,13 +115,13 @@ def test_the_learner_gets_signs_and_the_log_gets_the_score():
 
 
 def test_the_frame_limit_truncates_and_gives_the_true_last_observation(monkeypatch):
-    assert atari.MAX_FRAMES == 108_000
+    assert atari_ids.MAX_FRAMES == 108_000
     unlimited = play(make_atari_envs("Breakout", 1), [FIRE] * 10)
-    monkeypatch.setattr(atari, "MAX_FRAMES", 40)
+    monkeypatch.setattr(atari_ids, "MAX_FRAMES", 40)
     obs, _, terminated, truncated, info = play(make_atari_envs("Breakout", 1), [FIRE] * 10)[-1]
     assert truncated[0] and not terminated[0] and info["episode"]["l"][info["_episode"]] == [10]
     # The limit cuts the last frame skip short, so the newest frame differs by where the ball is.
-    last, expected = info["final_obs"][0], unlimited[-1][0][0]
+    last, expected = info["next_obs"][0], unlimited[-1][0][0]
     assert (last[:3] == expected[:3]).all() and (last[3] != expected[3]).sum() < 20
     assert not obs[0, :3].any()  # the next game's stack starts empty
 
@@ -167,6 +167,7 @@ def test_any_image_game_gets_the_same_output(shape):
     ("screen", "buttons"),
     [
         (spaces.Box(0, np.inf, (8, 8)), spaces.Discrete(2)),
+        (spaces.Box(-1e10, 1e10, (8, 8)), spaces.Discrete(2)),
         (spaces.Box(0, 255, (8,), np.uint8), spaces.Discrete(2)),
         (spaces.Dict(a=spaces.Discrete(2)), spaces.Discrete(2)),
         (spaces.Box(0, 255, (8, 8), np.uint8), spaces.Box(0, 1)),
@@ -174,7 +175,7 @@ def test_any_image_game_gets_the_same_output(shape):
 )
 def test_other_spaces_are_refused(screen, buttons):
     with pytest.raises(gym.error.Error, match=r"needs (images|finite bounds)"):
-        make_atari_envs(with_spaces("Own", screen, buttons), 1)
+        make_atari_envs(with_spaces("Own", screen, buttons), 1, env_format=3)
 
 
 def first_frames(space, screen, **options):
@@ -207,10 +208,29 @@ def test_a_grid_keeps_its_planes_and_values(shape, dtype):
 
 
 def test_an_image_that_bytes_cannot_hold_is_not_wrapped_round():
-    with pytest.raises(ValueError, match="over 256 codes"):
+    with pytest.raises(gym.error.Error, match="over 256 codes"):
         first_frames(spaces.Box(0, 999, (4, 4), int), np.full((4, 4), 300), keep_grids=True)
     with pytest.raises(FloatingPointError):
         first_frames(spaces.Box(0, 1, (4, 4)), np.full((4, 4), np.nan))
+
+
+def test_bounds_so_loose_that_every_image_is_blank_are_refused():
+    env_id = quiz(spaces.Box(-1e3, 1e3, (4, 2)), spaces.Discrete(2), [np.eye(4, 2, dtype="f")], max)
+    with pytest.raises(gym.error.Error, match="one shade of grey"):
+        play(make_atari_envs(env_id, 1, env_format=3), [0] * 64)
+
+
+@pytest.mark.parametrize(("env_format", "brightest"), [(2, 1), (3, 255)])
+def test_the_declared_bounds_of_a_map_of_bytes_count(env_format, brightest):
+    space = spaces.Box(0, 1, (42, 42), np.uint8)
+    frames = first_frames(space, np.tri(42, dtype=np.uint8), keep_grids=True, env_format=env_format)
+    assert (frames.min(), frames.max()) == (0, brightest)
+
+
+def test_a_stack_of_three_grey_frames_is_kept_apart():
+    stack = np.uint8([10, 20, 30])[:, None, None] * np.ones((84, 84), np.uint8)
+    frames = first_frames(spaces.Box(0, 255, stack.shape, np.uint8), stack, env_format=3)
+    assert frames[:, 0, 0].tolist() == [10, 20, 30] * 4
 
 
 # ---- Keywords and wrappers on Atari ----
@@ -264,3 +284,8 @@ def test_the_python_emulators_play_as_the_fast_ones(serve):
 def test_a_keyword_that_the_emulator_cannot_honour_is_refused(options):
     with pytest.raises(gym.error.Error, match=next(iter(options))):
         make_atari_envs("Breakout", 1, env_kwargs=options)
+
+
+def test_a_game_with_no_idle_button_takes_a_difficulty():
+    envs = make_atari_envs("Backgammon", 1, env_kwargs={"difficulty": 3}, env_format=3)
+    assert play(envs, [1] * 3)[-1][0].any()

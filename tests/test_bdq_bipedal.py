@@ -6,6 +6,7 @@ import signal
 import sys
 from contextlib import nullcontext
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -15,6 +16,7 @@ from gymnasium import spaces
 
 import bdq_bipedal as bdq
 from bdq_bipedal import Args
+from environments.adapters import Outcome
 from tests.games import with_spaces
 from tests.scripts import BDQ, all_ended, checkpoint, curve, same, saved_step, wait_for
 
@@ -44,12 +46,14 @@ def rng():
 
 
 def make_agent(args):
-    return bdq.Agent(bdq.make_env(args), args, CPU)
+    return bdq.Agent(bdq.make_envs(args, 1), args, CPU)
 
 
 def filled_replay(count, **settings):
     """Transition i has reward i."""
-    replay = bdq.Replay(1, 2, replace(SMALL, num_envs=1, **settings))
+    replay = bdq.Replay(
+        SimpleNamespace(obs_shape=(1,), choices=[2, 2]), replace(SMALL, num_envs=1, **settings)
+    )
     for i in range(count):
         replay.add([[i]], [[0, 1]], [i], [[i + 1]], [0.5])
     return replay
@@ -75,7 +79,7 @@ def test_the_target_is_double_q_averaged_over_branches():
 def test_the_loss_is_the_weighted_mean_over_branches():
     q = torch.tensor([[[1.0, 2], [3, 4]], [[5, 6], [7, 8]]])
     actions, targets = torch.tensor([[0, 1], [1, 0]]), torch.tensor([2.0, 4])
-    loss, errors = bdq.td_loss(q, actions, targets, torch.tensor([1, 0.5]))
+    loss, errors = bdq.td_loss(q, actions, targets, torch.tensor([1, 0.5]), joint=False)
     assert errors.tolist() == [[-1, 2], [2, 3]]
     assert loss.item() == (2.5 + 0.5 * 6.5) / 2
     loss, errors = bdq.td_loss(q, actions, targets, torch.tensor([1, 0.5]), joint=True)
@@ -132,7 +136,8 @@ def test_bfloat16_gives_float32_q_values_and_near_gradients():
 def test_an_update_values_with_the_target_clips_and_sets_priorities(rng, joint):
     args = replace(SMALL, prioritized_replay=True, priority_alpha=1, max_grad_norm=0.01)
     args = replace(args, joint_loss=joint)
-    agent, target, replay = make_agent(args), make_agent(args), bdq.Replay(24, 4, args)
+    agent, target = make_agent(args), make_agent(args)
+    replay = bdq.Replay(bdq.make_envs(args, 1), args)
     obs, next_obs = torch.randn(2, 1, 24)
     replay.add(obs, [[0, 1, 2, 3]], [1.0], next_obs, [0.5])
     next_value = target(next_obs)[0, range(4), agent(next_obs)[0].argmax(1)].mean()
@@ -167,7 +172,7 @@ def test_exploration_has_the_stated_spread(rng):
 
 def test_the_ring_keeps_the_newest_and_samples_only_filled_slots(rng):
     replay = filled_replay(5, buffer_size=40)
-    assert set(np.concatenate([replay.sample(1, rng)[0] for _ in range(9)])) == set(range(5))
+    assert set(np.concatenate([replay.sample(32, 1, rng)[0] for _ in range(9)])) == set(range(5))
     obs, actions, rewards, next_obs, discounts = filled_replay(45, buffer_size=40).batch(
         np.arange(40), CPU
     )
@@ -176,10 +181,10 @@ def test_the_ring_keeps_the_newest_and_samples_only_filled_slots(rng):
 
 
 def test_sampling_frequencies_and_weights_follow_the_priorities(rng):
-    replay = filled_replay(3, prioritized_replay=True, priority_alpha=0.5)
-    replay.prioritize(np.arange(3), torch.tensor([[0.5, -0.5], [-1, 3], [9, 0]]))
+    replay = filled_replay(3, prioritized_replay=True)
+    replay.prioritize(np.arange(3), torch.tensor([[0.5, -0.5], [-1, 3], [9, 0]]), 0.5)
     chances = np.array([1, 2, 3]) / 6
-    samples = [replay.sample(0.4, rng) for _ in range(200)]
+    samples = [replay.sample(32, 0.4, rng) for _ in range(200)]
     slots, weights = map(np.concatenate, zip(*samples, strict=True))
     assert np.bincount(slots) / len(slots) == pytest.approx(chances, abs=0.01)
     formula = (3 * chances) ** -0.4
@@ -203,12 +208,12 @@ def test_the_tree_equals_a_running_sum_and_never_finds_an_empty_slot(capacity, r
 
 def test_a_restored_replay_samples_the_same():
     replay, restored = (filled_replay(n, buffer_size=40, prioritized_replay=True) for n in (50, 0))
-    replay.prioritize(np.arange(40), 5 * torch.randn(40, 2))
+    replay.prioritize(np.arange(40), 5 * torch.randn(40, 2), 0.6)
     restored.load_state_dict(replay.state_dict())
     for each in (replay, restored):
         each.add([[7]], [[1, 1]], [7], [[7]], [0])
     assert np.array_equal(
-        *(each.sample(0.5, np.random.default_rng(1)) for each in (replay, restored))
+        *(each.sample(32, 0.5, np.random.default_rng(1)) for each in (replay, restored))
     )
     assert np.array_equal(replay.rows, restored.rows)
     with pytest.raises(ValueError, match="--buffer-size"):
@@ -257,17 +262,12 @@ def test_the_best_action_is_found_in_every_dimension(tmp_path, actions, best, se
     )
 
 
-def test_unbounded_actions_are_refused():
-    with pytest.raises(bdq.UserError, match="bounded"):
-        bdq.make_env(Args(env_id=with_spaces("Levers", VECTOR, spaces.Box(0, np.inf))))
-
-
 def test_the_best_policy_is_kept_across_a_resume_and_played_at_the_end(tmp_path, monkeypatch):
     scores, played = iter([1, 5, 2, 0, 3, 0, 0]), []
 
-    def evaluate(agent, args, purpose, directory=None):
+    def evaluate(agent, envs, args, directory=None, purpose="evaluation"):
         played.append((purpose, {name: x.clone() for name, x in agent.state_dict().items()}))
-        return [(next(scores), 1)]
+        return [Outcome(next(scores), 1, False)]
 
     monkeypatch.setattr(bdq, "evaluate", evaluate)
     args = replace(SMALL, env_id=BDQ.game("Match"), eval_frequency=100, total_timesteps=300)
@@ -286,12 +286,11 @@ def lever_game(best):
     return with_spaces(f"Lever{best + 1}", VECTOR, spaces.Box(-1, 1, (1,)), best)
 
 
-def test_a_best_policy_from_another_task_must_compete_on_this_one(tmp_path):
-    args = replace(SMALL, bins=2, gamma=0, buffer_size=32, total_timesteps=200)
-    first = bdq.train(replace(args, env_id=lever_game(1), run_dir=str(tmp_path)))
-    other = with_spaces("Other", VECTOR, spaces.Box(-1, 1, (1,)), best=-2)  # its best score is -1
-    second = bdq.train(replace(args, env_id=other, resume=str(tmp_path), total_timesteps=600))
-    assert (first["eval_return_mean"], second["eval_return_mean"]) == (0, -1)
+def test_a_best_policy_that_was_scored_in_another_way_must_compete_again(tmp_path):
+    args = replace(SMALL, env_id=BDQ.game("Endless"), total_timesteps=40, eval_max_steps=9)
+    bdq.train(replace(args, run_dir=tmp_path))
+    bdq.train(replace(args, resume=tmp_path, total_timesteps=80, eval_max_steps=5))
+    assert checkpoint(tmp_path, "best.pt")["recent_returns"] == [5]
 
 
 @pytest.mark.parametrize("stop", ["max-minutes", "signal"])
@@ -300,7 +299,7 @@ def test_the_last_policy_competes_however_training_ends(tmp_path, monkeypatch, s
         advance(run, *arguments)
         if run.step == 4:  # a poor best, which no later period replaces
             run.parts["agent"].advantage_bias.data[..., 0] = 1
-            assert bdq.keep_if_best(run.parts["agent"], run, args) == -2
+            assert bdq.keep_if_best(run.parts["agent"], run.parts["envs"], run, args) == -2
         if run.step == 600:
             run.signal = 15 * (stop == "signal")
             run.started -= 3600
@@ -310,7 +309,7 @@ def test_the_last_policy_competes_however_training_ends(tmp_path, monkeypatch, s
     args = replace(SMALL, env_id=lever_game(1), bins=2, gamma=0, max_minutes=60)
     with pytest.raises(SystemExit) if stop == "signal" else nullcontext():
         bdq.train(replace(args, run_dir=str(tmp_path)))
-    assert bdq.evaluate_saved(tmp_path, args)["eval_return_mean"] == 0
+    assert BDQ.run("--evaluate", tmp_path).result["eval_return_mean"] == 0
 
 
 def test_the_reward_floor_is_seen_by_the_learner_only(tmp_path):
@@ -371,5 +370,5 @@ def test_ctrl_c_saves_and_leaves_no_worker_behind(tmp_path):
 
 
 def test_a_mujoco_video_follows_the_agent():
-    world = bdq.make_env(Args(env_id="Hopper-v5", capture_video=True), show=True).unwrapped
+    world = bdq.make_env(Args(env_id="Hopper-v5", capture_video=True), evaluation=True).unwrapped
     assert world.mujoco_renderer.camera_id == world.model.camera("track").id

@@ -1,8 +1,12 @@
-"""What docs/runs.md promises of every script, checked through real processes."""
+"""What docs/runs.md promises of every script, through its command line.
+
+What only the footer does is tried on one script.
+"""
 
 import dataclasses
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -20,8 +24,11 @@ from tests.scripts import (
     DQN,
     FOREVER,
     NO_STEP,
+    ONE,
     ROOT,
+    SCRIPTS,
     TRPO,
+    Call,
     Process,
     checkpoint,
     contents,
@@ -44,7 +51,7 @@ def test_the_run_directory_is_named_and_holds_every_setting(script, finished):
     assert config.keys() >= {field.name for field in dataclasses.fields(script.module.Args)}
     assert config["total_timesteps"] == 64
     saved = checkpoint(finished.dir)
-    assert (saved["format_version"], saved["global_step"]) == (2, 64)
+    assert (saved["format_version"], saved["global_step"]) == (3, 64)
     assert all(isinstance(weights, torch.Tensor) for weights in saved["agent"].values())
 
 
@@ -57,6 +64,7 @@ def test_the_result_is_the_only_output_and_progress_goes_to_stderr(finished):
     assert result["steps_per_second"] == pytest.approx(64 / result["seconds"])
     assert result["versions"]["torch"] == version("torch")
     assert len(finished.stdout.splitlines()) == 1
+    assert re.match(r"device cpu, precision \w+, threads 1\n", finished.stderr)
     assert "64/64" in finished.stderr and "return 10.0" in finished.stderr
     assert finished.stderr.count("/64") <= 3  # there is no terminal
 
@@ -75,6 +83,7 @@ def test_tensorboard_has_the_standard_tags(finished):
     assert tags["tensors"] == ["hyperparameters/text_summary"]
 
 
+@ONE
 def test_a_run_never_overwrites_another(script, saved, tmp_path):
     before = contents(saved)
     script.train(saved).assert_refused("--run-dir", "--resume")
@@ -105,7 +114,7 @@ def test_the_shared_settings_act(script, finished, run, flag):
 
 def test_importing_does_nothing_and_train_returns_the_result(script, tmp_path):
     settings = vars(script.args(*script.flags(), "--run-dir", "run"))
-    settings = {f.name: settings[f.name] for f in dataclasses.fields(script.module.Args)}
+    settings = json.loads(json.dumps(settings, default=str))
     (tmp_path / "sweep.py").write_text(f"""
 import os, signal, sys, torch
 state = torch.get_rng_state()
@@ -158,12 +167,14 @@ def test_schedules_go_on_as_in_an_unbroken_run(script, saved, run):
     assert resumed == unbroken and len(set(unbroken)) == 4  # it is still falling
 
 
+@ONE
 def test_flags_typed_on_resume_reach_the_optimiser(script, saved):
     script.run("--resume", saved, "--total-timesteps", 96, "--learning-rate", 1e-12)
     assert saved_step(saved) == 96
     assert checkpoint(saved)["optimizer"]["param_groups"][0]["lr"] <= 1e-12
 
 
+@ONE
 def test_curves_do_not_double_back_after_a_lost_stretch(script, saved):
     old = (saved / "checkpoint.pt").read_bytes()
     assert script.run("--resume", saved, "--total-timesteps", 160).status == 0
@@ -184,7 +195,11 @@ def test_a_resume_within_the_same_second_keeps_its_curve(run, monkeypatch):
     assert len(curve(run, "charts/episodic_return")[0]) == 24
 
 
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1"])
+@pytest.mark.parametrize(
+    ("script", "name"),
+    [*((s, "SIGTERM") for s in SCRIPTS), *((DQN, n) for n in ("SIGINT", "SIGHUP", "SIGUSR1"))],
+    ids=str,
+)
 def test_a_stop_signal_saves_and_prints_a_command_that_resumes(script, tmp_path, name):
     stop = signal.Signals[name]
     run, log = tmp_path / "my run", tmp_path / "seeds.txt"
@@ -200,6 +215,7 @@ def test_a_stop_signal_saves_and_prints_a_command_that_resumes(script, tmp_path,
     assert Process(*command, "--total-timesteps", step + 16).wait().result["steps"] == step + 16
 
 
+@ONE
 def test_a_second_ctrl_c_exits_at_once(script, run, tmp_path):
     stuck = tmp_path / "stuck"
     process = start_forever(script, run, game="Stuck", env={"GAME_STUCK": str(stuck)})
@@ -212,6 +228,7 @@ def test_a_second_ctrl_c_exits_at_once(script, run, tmp_path):
     assert saved_step(run) == 0
 
 
+@ONE
 def test_kill_9_in_the_middle_of_a_save_leaves_a_checkpoint(script, run):
     process = start_forever(script, run, "--checkpoint-minutes", 0)
     process.wait_until(lambda: saved_step(run) > 16)
@@ -231,6 +248,28 @@ def test_max_minutes_stops_cleanly(script, run):
     result = script.train(run, "--max-minutes", 0.01, steps=FOREVER).result
     assert 0.6 <= result["seconds"] < 30 and result["eval_episodes"] == 2
     assert result["steps"] == saved_step(run) > 0 and result["finished"] is False
+
+
+# ---- Other runs' weights ----
+
+
+def test_init_from_starts_a_new_run_with_the_saved_policy(script, saved, run):
+    before, old = contents(saved), checkpoint(saved)["agent"]
+    flags = "--init-from", saved, "--run-dir", run, "--seed", 5, "--eval-episodes", 0, *NO_STEP
+    assert script.run(*flags).result["steps"] == 0 and contents(saved) == before
+    new, config = checkpoint(run), json.loads((run / "config.json").read_text())
+    assert same(new["agent"], old) and same(new.get("target", old), old)
+    assert config["env_id"] == script.game("Counter") and config["total_timesteps"] == FOREVER
+
+
+def test_kept_checkpoints_hold_the_weights_of_their_step_and_can_be_played(script, run, tmp_path):
+    constant = ["--no-anneal-lr", *{TRPO: ["--no-anneal-kl"], DQN: ["--end-e", 1]}.get(script, [])]
+    script.train(run, "--keep-checkpoints", "--checkpoint-minutes", 0, *constant, steps=32)
+    script.train(tmp_path / "short", *constant, steps=16)
+    kept = run / "checkpoints/16"
+    assert same(checkpoint(kept)["agent"], checkpoint(tmp_path / "short")["agent"])
+    assert "optimizer" not in checkpoint(kept) and saved_step(run / "checkpoints/32") == 32
+    assert script.run("--evaluate", kept).result["steps"] == 16
 
 
 # ---- Evaluation ----
@@ -259,9 +298,10 @@ def test_evaluation_does_not_favour_short_episodes(script, saved, tmp_path):
 def test_evaluation_always_ends(script, run):
     result = script.train(run, "--eval-max-steps", 30, game="Endless", steps=16).result
     assert result["eval_return_mean"] == result["eval_length_mean"] == 30
-    assert result["train_return_mean"] is None
+    assert result["train_return_mean"] is None and result["eval_episodes_cut"] == 2
 
 
+@ONE
 def test_zero_episodes_skip_the_closing_evaluation_alone(script, run):
     result = script.train(run, "--eval-episodes", 0, steps=16).result
     assert (result["eval_episodes"], result["eval_return_mean"]) == (0, None)
@@ -330,9 +370,9 @@ def test_a_bug_keeps_its_traceback(script, run):
         ("--env-id CartPol-v1", ["--env-id", "Did you mean", "CartPole"]),
         ("--env-id no_such_module:Game-v0", ["--env-id", "no_such_module"]),
         ("--env-id tests.games:Unsuitable-v0", ["--env-id", "needs"]),
-        ("--gamma 1.5", ["--gamma", "from 0 to 1"]),
-        ("--learning-rate nan", ["--learning-rate", "above 0"]),
-        ("--total-timesteps 0", ["--total-timesteps", "at least 1"]),
+        ("--gamma 1.5", ["--gamma", "less than or equal to 1"]),
+        ("--learning-rate nan", ["--learning-rate", "finite"]),
+        ("--total-timesteps 0", ["--total-timesteps", "greater than or equal to 1"]),
         ("--seed -1", ["--seed"]),
         ("--device cuda:99", ["--device", "cpu"]),
         ("--preset nope", ["--preset", "one of"]),
@@ -344,10 +384,11 @@ def test_a_bug_keeps_its_traceback(script, run):
 )
 def test_a_mistake_gets_a_short_message_and_no_run_directory(script, tmp_path, flags, words):
     flags, *words = (text.format(storage=script.storage) for text in (flags, *words))
-    script.run(*script.flags(), *flags.split(), cwd=tmp_path).assert_refused(*words)
+    Call(script.module, *script.flags(), *flags.split(), cwd=tmp_path).assert_refused(*words)
     assert not list(tmp_path.iterdir())
 
 
+@ONE
 @pytest.mark.parametrize("damage", ["cut short", "newer format", "other network"])
 def test_an_unreadable_checkpoint_is_refused_and_left_alone(script, saved, damage):
     path = saved / "checkpoint.pt"
@@ -362,5 +403,6 @@ def test_an_unreadable_checkpoint_is_refused_and_left_alone(script, saved, damag
     assert contents(saved) == before
 
 
+@ONE
 def test_only_one_place_can_be_given(script, saved, run):
     script.run("--resume", saved, "--run-dir", run).assert_refused("--resume", "--run-dir")

@@ -42,19 +42,20 @@ def loss_by_hand(args, agents=1, alive=1.0):
     obs, actions = torch.zeros(1, agents, 1), torch.ones(1, agents, dtype=torch.long)
     batch = Batch(obs, actions, torch.ones(1, 1), obs + 1, torch.full((1, 1), alive))
     agent, target = table([0.0, 5], [0, LOG3]), table([LOG3, 0], [4 + LOG3, 4])
-    return dqn.dqn_loss(agent, target, curiosity, batch, args)[0].item()
+    return dqn.dqn_loss(agent, target, curiosity, batch, args)["loss"].item()
 
 
 def networks(args):
-    team = dqn.Team(args)
-    return team, dqn.Agent(team, args, CPU), dqn.Agent(team, args, CPU), dqn.Curiosity(team, args)
+    envs = dqn.make_envs(args, 1)
+    return envs, dqn.Agent(envs, args, CPU), dqn.Agent(envs, args, CPU), dqn.Curiosity(envs, args)
 
 
 def played(args, steps, epsilon=1.0):
-    team, agent, *_ = networks(args)
-    replay, obs, rng = dqn.Replay(team, args.buffer_size), team.reset(0), np.random.default_rng(0)
+    envs, agent, *_ = networks(args)
+    replay, rng = dqn.Replay(envs, args.buffer_size), np.random.default_rng(0)
+    obs, _ = envs.reset(seed=[0])
     for _ in range(steps):
-        obs, _ = dqn.collect(team, obs, agent.act, replay, epsilon, rng)
+        obs, _ = dqn.collect(envs, obs, agent, replay, epsilon, rng)
     return replay, agent, rng
 
 
@@ -97,7 +98,9 @@ def test_munchausen_without_alpha_and_temperature_is_dqn(double_q):
     limit = replace(plain, munchausen=True, munchausen_alpha=0, munchausen_tau=1e-7)
     replay, _, rng = played(plain, 100)
     parts, batch = networks(plain)[1:], replay.sample(plain, rng, CPU)
-    torch.testing.assert_close(*(dqn.dqn_loss(*parts, batch, args)[0] for args in (plain, limit)))
+    torch.testing.assert_close(
+        *(dqn.dqn_loss(*parts, batch, args)["loss"] for args in (plain, limit))
+    )
 
 
 def test_the_regulariser_by_hand():
@@ -148,59 +151,33 @@ def test_every_combination_of_switches_trains_all_and_only_its_weights(agents):
     for values in itertools.product([0, 1], repeat=len(names)):
         args = replace(base, **dict(zip(names, values, strict=True)))
         _, agent, target, curiosity = networks(args)
-        dqn.dqn_loss(agent, target, curiosity, replay.sample(args, rng, CPU), args)[0].backward()
+        dqn.dqn_loss(agent, target, curiosity, replay.sample(args, rng, CPU), args)[
+            "loss"
+        ].backward()
         for network, trained in ((agent, True), (target, False), (curiosity, args.curiosity)):
             for p in network.parameters():
                 assert (p.grad.any() and p.grad.isfinite().all()) if trained else p.grad is None
 
 
-@pytest.mark.parametrize("one_vector", [False, True])
-def test_an_update_equals_torch_s_own_clipping_and_adamw(one_vector):
+def test_an_update_equals_plain_clipping_and_adamw():
     args = replace(SMALL, max_grad_norm=0.01, gradient_steps=3, combined_replay=False)
     replay, results = played(args, 40)[0], []
     for ours in (True, False):
         torch.manual_seed(0)
         (_, agent, target, curiosity), rng = networks(args), np.random.default_rng(0)
         parameters = [*agent.parameters(), *curiosity.parameters()]
+        optimizer = torch.optim.AdamW(parameters, eps=1e-3, fused=ours)
         if ours:
-            weights = [dqn.one_vector([agent, curiosity])] if one_vector else parameters
-            optimizer = torch.optim.AdamW(weights, eps=1e-3, fused=True)
             dqn.update(agent, target, curiosity, optimizer, replay, rng, args)
-        else:
-            optimizer = torch.optim.AdamW(parameters, eps=1e-3)
-            for _ in range(3):
-                optimizer.zero_grad()
-                dqn.dqn_loss(agent, target, curiosity, replay.sample(args, rng, CPU), args)[
-                    0
-                ].backward()
-                nn.utils.clip_grad_norm_(parameters, 0.01)
-                optimizer.step()
+        for _ in range(0 if ours else 3):
+            optimizer.zero_grad()
+            batch = replay.sample(args, rng, CPU)
+            dqn.dqn_loss(agent, target, curiosity, batch, args)["loss"].backward()
+            nn.utils.clip_grad_norm_(parameters, 0.01)
+            optimizer.step()
         results.append(parameters)
     torch.testing.assert_close(*results, atol=1e-6, rtol=0)
     assert replay.fresh == 0
-
-
-@pytest.mark.parametrize("edit", [None, "activation", "forward", "layer", "head", "bias", "zero"])
-def test_acting_in_numpy_follows_the_weights_and_gives_way_to_an_edit(edit):
-    team, agent, *_ = networks(replace(SMALL, head_sizes=(8,)))
-    if edit == "activation":
-        agent.trunk[1] = nn.ELU()
-    elif edit == "forward":
-        agent.register_forward_pre_hook(lambda _, given: given[0].abs())
-    elif edit == "layer":
-        agent.trunk[0] = nn.Sequential(agent.trunk[0])
-    elif edit == "head":
-        agent.head = nn.Linear(32, agent.num_actions)
-    elif edit == "bias":
-        agent.head[-1].bias = None
-    elif edit == "zero":  # the first weights hide this edit
-        agent.trunk.append(nn.LayerNorm(32))
-        for p in agent.head.parameters():
-            nn.init.zeros_(p)
-    weights, obs = dqn.one_vector([agent]), torch.randn(200, 98).numpy()
-    act = dqn.in_numpy(agent, team)
-    weights.data.normal_()
-    assert (act == agent.act) == bool(edit) and np.array_equal(act(obs), agent.act(obs))
 
 
 # ---- Replay and schedules ----
@@ -226,16 +203,24 @@ def test_only_filled_slots_are_sampled_and_rewards_are_the_world_s_own():
 def test_each_agent_explores_by_itself():
     replay, agent, _ = played(replace(SMALL, num_agents=2, buffer_size=2000), 2000, epsilon=0.5)
     obs, actions = replay.rows[:, : 2 * 149], replay.rows[:, 2 * 149 :][:, :2]
-    strayed = actions != agent.act(obs.reshape(2000, 2, 149))
+    strayed = actions != agent.act(obs.reshape(2000, 2, 149)).numpy()
     assert strayed.mean(0) == pytest.approx([4 / 9] * 2, abs=0.04)
     assert strayed.all(1).mean() == pytest.approx((4 / 9) ** 2, abs=0.04)
 
 
 def test_agents_that_share_a_cell_can_tell_themselves_apart():
-    team = dqn.Team(replace(SMALL, num_agents=2))
-    first, second = team.observe(np.ones(team.env.observation_space.shape))
+    first, second = dqn.make_env(replace(SMALL, num_agents=2), False).encode(np.ones(2 * 147))
     assert (first - second).tolist() == [0] * 147 + [1, -1]
-    assert dqn.Team(SMALL).reset(0).shape == (1, 98)
+    assert dqn.make_envs(SMALL, 1).obs_shape == (1, 98)
+
+
+def test_the_factory_keeps_its_schedules_and_other_tasks_get_their_own():
+    def schedules(args):
+        return args.total_timesteps, args.target_network_frequency, args.anneal_lr
+
+    assert schedules(Args()) == (100_000, 5000, False)
+    assert schedules(Args(env_id="CartPole-v1")) == (300_000, 250, True)
+    assert schedules(Args(env_id="CartPole-v1", total_timesteps=4)) == (4, 250, True)
 
 
 def test_exploration_falls_linearly():
@@ -267,7 +252,9 @@ def test_a_time_limit_is_bootstrapped_from_the_true_last_observation(tmp_path):
     dqn.train(replace(args, run_dir=str(tmp_path)))
     agent = networks(args)[1]
     agent.load_state_dict(checkpoint(tmp_path)["agent"])
-    assert agent(torch.eye(3)).amax(1).tolist() == pytest.approx([0.6, 1, -1], abs=0.03)
+    assert agent(torch.eye(3)[:, None]).amax((1, 2)).tolist() == pytest.approx(
+        [0.6, 1, -1], abs=0.03
+    )
 
 
 def test_all_switches_together_learn_the_right_action_and_log_no_bonus(tmp_path):
@@ -292,7 +279,7 @@ def test_the_world_s_settings_come_from_flags_and_configs(tmp_path):
     ("flags", "words"),
     [
         ("--env-id DirtFactory-v0 --level bad.txt", ["bad.txt, line 2, column 2"]),
-        ("--env-id DirtFactory-v0 --view-radius 0", ["--view-radius"]),
+        ("--env-id DirtFactory-v0 --view-radius 0", ["view_radius"]),
         ("--env-id CartPole-v1 --num-agents 2", ["--num-agents", "only for"]),
         ("--batch-size 101", ["--batch-size", "--buffer-size"]),
     ],

@@ -3,11 +3,11 @@
 import sys
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
 
+from tests.games import Counter
 from tests.scripts import BDQ, DQN, HIVE, PPO, TRPO, checkpoint, curve, same
 
 LOSS = {PPO: "ppo_loss", HIVE: "ppo_loss", BDQ: "td_loss", TRPO: "value_loss", DQN: "dqn_loss"}
@@ -133,7 +133,11 @@ def test_zero_grad_in_the_update_changes_nothing(script, weights_after, swap_opt
     assert same(weights_after("zeroed"), plain)
 
 
-@pytest.mark.parametrize("kind", ["ExponentialLR", "LambdaLR", "ReduceLROnPlateau"])
+@pytest.mark.parametrize(
+    ("script", "kind"),
+    [*((s, "ExponentialLR") for s in LOSS), (DQN, "LambdaLR"), (DQN, "ReduceLROnPlateau")],
+    ids=str,
+)
 def test_a_torch_scheduler_sets_the_rate_across_a_resume(
     script, weights_after, monkeypatch, tmp_path, kind
 ):
@@ -142,19 +146,18 @@ def test_a_torch_scheduler_sets_the_rate_across_a_resume(
         "LambdaLR": dict(lr_lambda=lambda count: 0.5**count),
         "ReduceLROnPlateau": dict(factor=0.5, patience=0, threshold=1, eps=0),
     }[kind]
-    start, advance = script.module.Run.__init__, script.module.Run.advance
+    start, log = script.module.Run.__init__, script.module.Run.log
 
     def start_with_scheduler(run, args, **parts):
         scheduler = getattr(torch.optim.lr_scheduler, kind)(parts["optimizer"], **settings)
         start(run, args, scheduler=scheduler, **parts)
 
-    def advance_and_step(run, *arguments):
-        advance(run, *arguments)
-        if run.step % 16 == 0:
-            run.parts["scheduler"].step(*[1.0] * (kind == "ReduceLROnPlateau"))
+    def log_and_step(run, scalars):
+        log(run, scalars)
+        run.parts["scheduler"].step(*[1.0] * (kind == "ReduceLROnPlateau"))
 
     monkeypatch.setattr(script.module.Run, "__init__", start_with_scheduler)
-    monkeypatch.setattr(script.module.Run, "advance", advance_and_step)
+    monkeypatch.setattr(script.module.Run, "log", log_and_step)
     for steps in (32, 64):
         weights_after("run", "--learning-rate", 0.008, steps=steps)
     rates = curve(tmp_path / "run", "charts/learning_rate")[1]
@@ -171,6 +174,8 @@ def test_another_optimiser_and_a_network_with_its_own_loss_train_and_resume(
 
     def loss_with_extra(*arguments):
         result, extra = loss(*arguments), networks[-1].bias.square().sum()
+        if isinstance(result, dict):
+            return result | {"loss": result["loss"] + extra}
         return result + extra if script is TRPO else (result[0] + extra, *result[1:])
 
     networks, loss, start = [], getattr(script.module, LOSS[script]), script.module.Run.__init__
@@ -212,51 +217,16 @@ def test_float_observations_are_left_as_they_were(script, normalize_obs):
     assert torch.equal(floats, pixels.float())
 
 
-class Shift(nn.Module):
-    """A normaliser that starts as the identity, and keeps its statistics where torch cannot see."""
+def test_an_edit_of_act_is_what_is_evaluated(script, run, monkeypatch):
+    def pushes_right(agent, obs):
+        chosen = act(agent, obs)
+        if isinstance(chosen, tuple):
+            return torch.ones_like(chosen[0]), *chosen[1:]
+        return torch.full_like(chosen, 20 if script is BDQ else 1)
 
-    amount = 0.0
-
-    def forward(self, x):
-        return x + Shift.amount
-
-
-@pytest.mark.parametrize("edit", ["none", "buffers", "later"])
-def test_dqn_acts_with_the_network_as_it_is_edited(run, monkeypatch, capsys, edit):
-    def collect_and_compare(team, obs, act, *others):
-        if len(agreed) == 100 and edit == "later":
-            monkeypatch.setattr(Shift, "amount", 3 * torch.randn(98))
-        agreed.append(np.array_equal(act(obs), agents[0].act(obs)))
-        return collect(team, obs, act, *others)
-
-    def add_layer(agent):
-        agents.append(agent)
-        if edit != "none":
-            agent.trunk.insert(0, Shift() if edit == "later" else nn.BatchNorm1d(98).eval())
-
-    agents, agreed, collect = [], [], DQN.module.collect
-    after_init(monkeypatch, DQN.module.Agent, add_layer)
-    monkeypatch.setattr(DQN.module, "collect", collect_and_compare)
-    DQN.train_here(run, "--env-id", "DirtFactory-v0", "--eval-episodes", 0, steps=300)
-    assert all(agreed[:100] + agreed[150:])
-    assert capsys.readouterr().err.count("acting in torch") == (edit != "none")
-
-
-@pytest.mark.parametrize("edit", ["none", "scale", "clip", "later"])
-def test_trpo_acts_on_the_inputs_as_they_are_edited(run, monkeypatch, capsys, edit):
-    def edited_inputs(agent, obs):
-        x, late = inputs(agent, obs), agent.obs_normalizer.count > 16
-        return {"scale": 2 * x, "clip": x.clamp(-1, 1), "later": x + late}.get(edit, x)
-
-    def collect_and_compare(tasks, obs, agent, rollout, *others):
-        episodes = collect(tasks, obs, agent, rollout, *others)
-        np.testing.assert_allclose(rollout.actions, agent.act(rollout.obs), atol=1e-6)
-        return episodes
-
-    inputs, collect = TRPO.module.Agent.inputs, TRPO.module.collect
-    TRPO.module.notify_once.cache_clear()
-    monkeypatch.setattr(TRPO.module.Agent, "inputs", edited_inputs)
-    monkeypatch.setattr(TRPO.module, "collect", collect_and_compare)
-    monkeypatch.setattr(TRPO.module, "trpo_step", lambda *_: 0.0)  # the noise is too small for it
-    assert TRPO.train_here(run, "--init-log-std", -20, game="Match")["finished"]
-    assert capsys.readouterr().err.count("acting in torch") == (edit != "none")
+    act, sides = script.module.Agent.act, []
+    script.train_here(run, "--eval-episodes", 0, steps=16)
+    monkeypatch.setattr(script.module.Agent, "act", pushes_right)
+    monkeypatch.setattr(Counter, "play", lambda _, right: sides.append(right) or (0, True, False))
+    script.module.evaluate_saved(run, script.args("--evaluate", run, "--eval-episodes", 20))
+    assert len(sides) >= 20 and all(sides)

@@ -6,22 +6,12 @@ import subprocess
 
 from tests.scripts import HIVE, PPO, ROOT, SCRIPTS, Process
 
-REPEATED = {
-    "derive_seeds",
-    "finished_episodes",
-    "compute_gae",
-    "clipped_policy_loss",
-    "check_finite",
-    "weights_of",
-    "use_bfloat16",
-    "clip_gradients",
-    "copy_rows",
-}
+REPEATED = "set_learning_rate", "Args.checked"
 
 
 def footer(path):
     source = path.read_bytes()
-    return source[source.index(b"# ---- Run directory") : source.index(b"\ndef main(")]
+    return source[source.index(b"# ---- Run directory and") : source.index(b"\ndef main(")]
 
 
 def definitions(script):
@@ -52,7 +42,7 @@ def test_make_footer_copies_the_bookkeeping_and_nothing_else(tmp_path):
 
 
 def test_a_function_that_several_scripts_have_is_the_same_in_each():
-    scripts = [definitions(script) for script in SCRIPTS]
+    scripts = [definitions(script) for script in SCRIPTS if script is not HIVE]
     for name in REPEATED:
         copies = [own[name] for own in scripts if name in own]
         assert len(copies) > 1 and len(set(copies)) == 1, name
@@ -67,6 +57,7 @@ def test_the_swarm_s_ppo_is_that_of_ppo_atari():
 
 def test_a_script_runs_with_nothing_of_the_project_but_common_and_environments(script, tmp_path):
     others = ["stable_baselines3", "sb3_contrib", "tianshou", "benchmarks", "plainrl"]
+    others += ["swarm"] * (script is not HIVE)
     others += [other.name for other in SCRIPTS if other is not script]
     program = tmp_path / "alone.py"
     program.write_text(

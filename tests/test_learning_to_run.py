@@ -23,7 +23,7 @@ LIMP, TENSE = np.zeros(18, dtype=np.float32), np.ones(18, dtype=np.float32)
 X, HEIGHT, RIGHT_HIP, LEFT_HIP, RIGHT_TOE, PSOAS, OBSTACLE = 1, 2, 6, 9, 30, 36, 38
 
 
-@pytest.fixture(params=[LearningToRun, LearningToRunFast])
+@pytest.fixture(params=[pytest.param(LearningToRun, marks=pytest.mark.slow), LearningToRunFast])
 def simulator(request):
     return request.param
 
@@ -45,6 +45,7 @@ def test_gymnasium_s_checker_passes_and_the_process_is_left_as_it_was(
     assert os.environ.get("LD_LIBRARY_PATH") == path and not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_limp_body_falls_forward_and_is_paid_for_the_distance():
     env, total, cost = LearningToRun(difficulty=0), 0, 0
     obs, terminated = env.reset(seed=0)[0], False
@@ -165,6 +166,7 @@ def test_mirrored_actions_give_mirrored_observations(simulator):
     assert (abs(obs - mirrored)[-1, swapped] > 1e-5).all()  # or any order would have passed
 
 
+@pytest.mark.slow
 def test_merson_s_integrator_is_as_tight_as_asked():
     default, loose, tight, tighter = (
         play(gym.make("LearningToRun-v0", difficulty=0, merson_accuracy=accuracy), TENSE, 2)
@@ -200,6 +202,7 @@ def test_bad_actions_and_tracks_are_refused_and_large_actions_clipped(simulator)
         env.reset(options={"obstacles": [(2, 0, 0.1)]})
 
 
+@pytest.mark.slow
 def test_the_preset_trains_and_films_it(tmp_path):
     flags = "--preset", "run", "--num-steps", 8, "--total-timesteps", 8, "--difficulty", 0
     others = "--eval-episodes", 1, "--eval-max-steps", 3, "--capture-video", "--run-dir", "run"
@@ -209,6 +212,7 @@ def test_the_preset_trains_and_films_it(tmp_path):
     assert len(list(tmp_path.glob("run/videos/*.mp4"))) == 1 and os.listdir(tmp_path) == ["run"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [(), ("--agent", "trpo")])
 def test_the_fast_preset_trains_in_the_twin_and_scores_alike_in_opensim(tmp_path, flags):
     tiny = "--num-envs", 2, "--num-steps", 32, "--total-timesteps", 64, "--eval-episodes", 1

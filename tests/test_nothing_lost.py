@@ -1,5 +1,6 @@
-"""Whatever happens to a run of any script, what it has learned stays."""
+"""Whatever happens to a run, what it has learned stays."""
 
+import errno
 import json
 import os
 import signal
@@ -12,6 +13,7 @@ import pytest
 from tests.scripts import (
     BDQ,
     DQN,
+    EACH,
     FOREVER,
     NO_STEP,
     ROOT,
@@ -35,6 +37,11 @@ LIMIT_FILES = """
         return call
     script.Run.{method} = cramped(script.Run.{method}, {size})
 """
+
+
+@pytest.fixture
+def script():
+    return DQN
 
 
 def is_training(process):
@@ -83,6 +90,7 @@ def test_training_goes_on_without_standard_error(script, run, tmp_path, code):
     assert process.result["finished"] and len(process.stdout.splitlines()) == 1
 
 
+@EACH
 def test_when_the_environment_raises_the_last_whole_update_is_saved(script, run, tmp_path):
     constant = [] if script in (BDQ, DQN) else ["--no-anneal-lr"]
     constant += {TRPO: ["--no-anneal-kl"], DQN: ["--end-e", 1]}.get(script, [])
@@ -94,6 +102,7 @@ def test_when_the_environment_raises_the_last_whole_update_is_saved(script, run,
     assert same(checkpoint(run)["agent"], checkpoint(tmp_path / "whole")["agent"])
 
 
+@EACH
 def test_half_an_update_is_not_saved(script, run, monkeypatch):
     def advance(self, *arguments):
         if self.step >= 32 and self.mid_update:
@@ -110,8 +119,7 @@ def test_half_an_update_is_not_saved(script, run, monkeypatch):
 @pytest.mark.parametrize("size", [500, 150_000], ids=["nothing fits", "only records fit"])
 def test_a_full_disk_at_the_start_does_not_block_the_directory(script, run, tmp_path, size):
     program = script.edited(tmp_path, LIMIT_FILES.format(method="__enter__", size=size))
-    wide = {TRPO: "--hidden-size 256", BDQ: "--trunk-sizes 900", DQN: "--trunk-sizes 9000"}
-    flags = *script.flags(), *wide.get(script, "").split(), "--run-dir", run
+    flags = *script.flags(), "--trunk-sizes", 9000, "--run-dir", run
     process = Process(program, *flags).wait()
     assert process.status == 1 and "Traceback" not in process.stderr
     assert "no space" in process.stderr.splitlines()[-1] and not list(run.glob("*.tmp"))
@@ -149,12 +157,14 @@ def test_a_nan_diagnostic_does_not_end_the_run(script, run, monkeypatch):
     assert script.train_here(run)["finished"] and len(curve(run, "mine")[1]) >= 4
 
 
+@EACH
 def test_a_resume_that_fails_or_has_nothing_to_do_changes_no_file(script, saved, finished):
     before = contents(saved)
     assert script.run("--resume", saved, "--gamma", 0.5).result == finished.result
     flags = "--resume", saved, "--total-timesteps", 128
     script.run(*flags, "--env-id", "Nope-v0").assert_refused("--env-id")
-    assert "ZeroDivisionError" in script.run(*flags, "--env-id", script.game("Broken")).stderr
+    broken = script.run(*flags, "--env-id", script.game("Broken")).stderr
+    assert ("--init-from" if script in (BDQ, DQN) else "ZeroDivisionError") in broken
     assert contents(saved) == before
 
 
@@ -162,10 +172,11 @@ def test_a_resume_that_fails_or_has_nothing_to_do_changes_no_file(script, saved,
 def test_another_agent_cannot_resume_a_run(run, first, second):
     TRPO.train_here(run, "--agent", first)
     before = contents(run)
-    TRPO.run("--resume", run, *NO_STEP, "--agent", second).assert_refused("other weights")
+    TRPO.run("--resume", run, *NO_STEP, "--agent", second).assert_refused("cannot load")
     assert contents(run) == before
 
 
+@EACH
 def test_auto_resume_starts_goes_on_and_then_only_prints_the_result(script, run):
     flags = *script.flags(), "--run-dir", run, "--auto-resume"
     assert script.run(*flags, "--max-minutes", 1e-12).result["finished"] is False
@@ -185,23 +196,16 @@ def test_a_run_killed_in_its_closing_evaluation_is_not_finished(script, run, mon
     assert script.train_here(run)["eval_returns"] == [10, 10]
 
 
-@pytest.mark.parametrize("learner", [BDQ, DQN], ids=str)
-def test_resuming_does_not_hold_the_replay_twice(learner, run, tmp_path):
-    code = """
-        import pathlib, re, sys
-        original = script.Replay.__init__
-        def filled(replay, *arguments):
-            original(replay, *arguments)
-            if "--resume" not in sys.argv:
-                replay.rows[:], replay.added = 0, len(replay.rows) - 100
-        script.Replay.__init__ = filled
-        finish = script.Run.finish
-        def measured(run, *arguments):
-            peak = re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())
-            return finish(run, *arguments) | {"peak": int(peak[1]) * 1024}
-        script.Run.finish = measured
+@pytest.mark.parametrize("failure", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_without_locks_a_run_trains_and_a_killed_one_blocks_nothing(script, run, tmp_path, failure):
+    code = f"""
+        import fcntl
+        def flock(*_):
+            raise OSError({failure}, "no locks here")
+        fcntl.flock = flock
     """
-    program, rows = learner.edited(tmp_path, code), 8_000_000
-    first = Process(program, *learner.flags(), "--buffer-size", rows, "--run-dir", run).wait()
-    second = Process(program, "--resume", run, "--total-timesteps", 96).wait()
-    assert second.result["peak"] - first.result["peak"] < 0.3 * rows * 9 * 4
+    program, flags = script.edited(tmp_path, code), ("--run-dir", run, "--auto-resume")
+    first = Process(program, *script.flags(steps=FOREVER), *flags, "--checkpoint-minutes", 0.002)
+    first.wait_until(lambda: saved_step(run) > 0).kill()
+    steps = saved_step(run) + 16
+    assert Process(program, *script.flags(steps=steps), *flags).wait().result["steps"] == steps

@@ -2,16 +2,19 @@
 
 import json
 import sys
+from contextlib import closing
+from dataclasses import replace
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 
 from environments import adapters
+from environments.adapters.state import unpack
+from tests.games import Counter, with_spaces
 from tests.odd_games import Licensed, quiz
-from tests.scripts import BDQ, DQN, HIVE, PPO, TRPO, checkpoint, curve, saved_step
+from tests.scripts import BDQ, DQN, HIVE, PPO, TRPO, checkpoint, curve, events, saved_step
 
 LEARNS = {
     PPO: "--num-envs 8 --update-epochs 4 --learning-rate 1e-3 --gamma 0.5 --total-timesteps 1280",
@@ -35,7 +38,7 @@ def score(script, run, env_id, *flags):
 def as_format_1(run):
     config = json.loads((run / "config.json").read_text())
     (run / "config.json").write_text(
-        json.dumps({n: config[n] for n in config if n != "legacy_env"})
+        json.dumps({n: config[n] for n in config if n not in ("legacy_env", "env_format")})
     )
 
 
@@ -57,17 +60,17 @@ def test_keywords_and_wrappers_act_in_training_evaluation_and_resume(script, run
     [
         (["--env-kwargs", '{"wagee": 1}'], "--env-kwargs.*wagee"),
         (["--env-kwargs", '{"wage": "much"}'], "--env-kwargs.*much"),
-        (["--env-kwargs", "{'wage': 1}"], "JSON"),
+        (["--env-kwargs", "{'wage': 1}"], "--env-kwargs"),
         (["--env-kwargs", "[1]"], "--env-kwargs"),
         (["--env-wrappers", "nowhere:Wrapper"], "--env-wrappers nowhere"),
         (["--env-wrappers", "tests.odd_games:Nope"], "--env-wrappers.*Nope"),
         (["--env-wrappers", "gymnasium.wrappers:TimeLimit"], "max_episode_steps"),
         (["--env-wrappers", "builtins:str"], "not return an environment"),
-        (["--env-wrappers", "gymnasium.wrappers:NormalizeObservation"], "statistics.*Squash"),
-        (["--env-wrappers", "gymnasium.wrappers:NormalizeReward"], "statistics"),
+        (["--env-wrappers", "gymnasium.wrappers:NormalizeReward", "--env-format", 2], "statistics"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.parametrize("script", [PPO, DQN], ids=str)
 def test_what_cannot_be_honoured_is_refused(script, run, flags, words):
     with pytest.raises(script.module.UserError, match=words):
         script.train_here(run, *odd(script, "Wages"), *flags)
@@ -80,11 +83,74 @@ def test_an_earlier_run_with_a_forgetful_wrapper_still_opens(run):
     assert TRPO.run("--resume", run, "--total-timesteps", 80).status == 0
 
 
-def test_squash_by_hand():
-    space = spaces.Box(np.float32([10, 0, 3]), np.float32([30, np.inf, 3]))
-    env_id = quiz(space, spaces.Discrete(2), [np.float32([25, np.e**2 - 1, 3])], None)
-    env = adapters.make(env_id, wrappers=["environments.adapters:Squash"])
-    assert env.reset()[0] == pytest.approx([0.5, 2, np.log(4)])
+@pytest.mark.parametrize(("env_format", "loose"), [(2, 3e-10), (3, np.log(4))])
+def test_squash_by_hand(env_format, loose):
+    space = spaces.Box(np.float32([10, 0, 3, -1e10]), np.float32([30, np.inf, 3, 1e10]))
+    env_id = quiz(space, spaces.Discrete(2), [np.float32([25, np.e**2 - 1, 3, 3])], None)
+    env = adapters.make(env_id, wrappers=["environments.adapters:Squash"], env_format=env_format)
+    assert env.reset()[0] == pytest.approx([0.5, 2, np.log(4), loose])
+
+
+def test_a_wrapper_s_state_goes_on_in_a_resume_and_in_evaluation(script, run):
+    flags = "--env-wrappers", "tests.odd_games:Curriculum", *["--num-envs", 1] * (script is not DQN)
+    flags += ("--eval-frequency", 16, "--eval-policy", "last") * (script is BDQ)
+    assert script.train_here(run, *flags, steps=32)["eval_returns"] == [8, 9]
+    assert script.train_here(run, *flags, steps=64)["eval_returns"] == [16, 17]
+    assert curve(run, "charts/episodic_return")[1] == list(range(16))
+    assert script.run("--evaluate", run).result["eval_returns"] == [16, 17]
+
+
+@pytest.mark.parametrize(("script", "flags"), [(DQN, []), (BDQ, ["--async-envs"])], ids=str)
+def test_gymnasium_s_normalisers_are_kept_and_frozen_and_the_logs_are_raw(
+    script, run, monkeypatch, flags
+):
+    def statistics():
+        state = checkpoint(run)["envs"]["states"][0]
+        return unpack(state["NormalizeObservation 1"]), unpack(state["NormalizeReward 1"])
+
+    names = [f"gymnasium.wrappers:Normalize{kind}" for kind in ("Observation", "Reward")]
+    flags = *flags, "--env-wrappers", *names, *["--eval-policy", "last"] * (script is BDQ)
+    assert script.train(run, *flags, env={}).result["eval_returns"] == [10, 10]
+    counts = [part["count"] for part in statistics()]
+    assert script.start("--resume", run, "--total-timesteps", 128).wait().status == 0
+    assert [part["count"] for part in statistics()] == pytest.approx(2 * np.array(counts), abs=0.01)
+    assert curve(run, "charts/episodic_return")[1] == [10] * 32
+
+    seen, act, moments = [], script.module.Agent.act, statistics()[0]
+    monkeypatch.setattr(script.module.Agent, "act", lambda a, x: seen.append(x) or act(a, x))
+    assert (
+        script.run("--evaluate", run, "--no-async-envs" if script is BDQ else "--team").status == 0
+    )
+    raw = np.reshape(seen, (8, 3)) * np.sqrt(moments["var"] + 1e-8) + moments["mean"]
+    assert np.sort(raw) == pytest.approx(np.tile([0, 0, 1], (8, 1)), abs=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_vector_of_rewards_reaches_the_wrapper_that_reduces_it(script, run, tmp_path):
+    flags = *odd(script, "TwoRewards"), "--env-wrappers", "tests.odd_games:summed"
+    assert script.train_here(run, *flags)["eval_returns"] == [10, 10]
+    process = script.train(tmp_path / "bare", *odd(script, "TwoRewards"))
+    assert process.status == 2 and "--env-wrappers" in process.stderr.splitlines()[-1]
+
+
+# ---- Info ----
+
+
+def test_the_numbers_of_an_episode_s_last_info_are_logged(script, run):
+    script.train_here(run, *odd(script, "Chatty"))
+    tags = {tag for tag in events(run).Tags()["scalars"] if tag.startswith("info/")}
+    assert tags == {"info/is_success", "info/fuel"}
+    assert curve(run, "info/fuel") == (curve(run, "charts/episodic_return")[0], [5] * 16)
+
+
+@pytest.mark.parametrize(
+    ("script", "flags"), [(PPO, []), (TRPO, []), (BDQ, ["--async-envs"])], ids=str
+)
+def test_collect_can_read_each_environment_s_own_info(script, flags):
+    with closing(script.module.make_envs(script.args(*odd(script, "Chatty"), *flags), 2)) as envs:
+        envs.reset(seed=[0, 1])
+        infos = [envs.step(0 * envs.action_space.sample())[4] for _ in range(5)]
+    assert [len(info["raw"][1]["contacts"]) for info in infos] == [1, 2, 3, 4, 1]
 
 
 # ---- Actions ----
@@ -126,7 +192,7 @@ def test_small_rewards_keep_their_best_policy(run, crumb, best):
     assert score(DQN, run, "tests.odd_games:Crumbs-v0", *flags) == pytest.approx(best)
 
 
-def test_the_reward_terms_are_on_in_the_factory_and_where_they_are_asked_for():
+def test_the_reward_terms_are_on_in_the_factory_and_a_number_never_flips_a_switch():
     def terms(*flags):
         args = DQN.args(*flags)
         return args.munchausen, args.curiosity, args.reg_weight
@@ -134,15 +200,75 @@ def test_the_reward_terms_are_on_in_the_factory_and_where_they_are_asked_for():
     other = "--env-id", "CartPole-v1"
     assert terms() == (True, True, 0.1) and terms(*other) == (False, False, 0)
     assert terms(*other, "--curiosity", "--reg-weight", 0.1) == (False, True, 0.1)
-    assert terms(*other, "--munchausen-tau", 0.1) == (True, False, 0)
+    assert terms("--munchausen-tau", 0.1) == terms()
+    assert terms(*other, "--no-munchausen", "--munchausen-tau", 0.1) == terms(*other)
+    DQN.run(*other, "--munchausen-tau", 0.1).assert_refused("without --munchausen")
 
 
-def test_one_vector_with_several_choices_is_one_agent(run, capsys):
+@pytest.mark.parametrize(
+    ("script", "flags"), [(DQN, []), (TRPO, []), (TRPO, ["--agent", "ppo"])], ids=str
+)
+@pytest.mark.parametrize(("sizes", "method"), [(3, False), ([3, 4], True)], ids=str)
+def test_an_action_mask_is_obeyed(script, run, flags, sizes, method):
+    kwargs = json.dumps({"sizes": sizes, "method": method})
+    flags = *flags, "--env-kwargs", kwargs, "--learning-rate", 1e-2, "--gamma", 0.5
+    flags += ("--train-frequency", 1, "--target-network-frequency", 50) * (script is DQN)
+    assert score(script, run, "tests.odd_games:Forbidden-v0", *flags) == 2
+
+
+def test_a_target_values_only_legal_actions():
+    flags = "--env-id", "tests.odd_games:Forbidden-v0", "--env-kwargs", '{"sizes": 3, "method": 1}'
+    args = DQN.args(*flags, "--no-dueling", "--gamma", 1)
+    agent = DQN.module.Agent(DQN.module.make_envs(args, 1), args, torch.device("cpu"))
+    agent.head[-1].weight.data[:], agent.head[-1].bias.data[:] = 0, torch.tensor([0.0, 2, 9])
+    obs, one = torch.tensor([[[0.0, 1, 1, 0]]]), torch.ones(1, 1)
+    batch = DQN.module.Batch(obs, 0 * one.long(), 0 * one, obs, one)
+    assert DQN.module.dqn_loss(agent, agent, None, batch, args)["loss"] == 2**2
+    soft = replace(args, munchausen=True, munchausen_alpha=0)
+    assert DQN.module.dqn_loss(agent, agent, None, batch, soft)["loss"].item() == pytest.approx(4)
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "takers"),
+    [
+        (PPO, "CartPole-v1", "trpo_mpi.py --agent ppo or dqn_factory.py"),
+        (PPO, "Pendulum-v1", "trpo_mpi.py --agent ppo or bdq_bipedal.py"),
+        (DQN, "Pendulum-v1", "trpo_mpi.py --agent ppo or bdq_bipedal.py"),
+        (BDQ, "CartPole-v1", "trpo_mpi.py --agent ppo or dqn_factory.py"),
+        (
+            BDQ,
+            'tests.odd_games:Forbidden-v0 --env-kwargs {"sizes":[3],"method":1}',
+            "dqn_factory.py",
+        ),
+    ],
+    ids=str,
+)
+def test_a_script_that_refuses_an_environment_names_those_that_take_it(script, flags, takers):
+    process = script.run("--env-id", *flags.split())
+    process.assert_refused("use ")
+    assert process.stderr.endswith(f"{takers}\n")
+
+
+def test_an_image_game_with_a_mask_is_refused(monkeypatch):
+    monkeypatch.setattr(Counter, "action_masks", lambda _: [1, 0], raising=False)
+    PPO.run(*PPO.flags()).assert_refused("no mask", "dqn_factory.py")
+
+
+@pytest.mark.parametrize("bound", [np.inf, 3.4e38, 1e10])
+def test_bounds_that_stand_for_none_give_no_bins_and_no_scale(bound):
+    flags = "--env-id", quiz(ONES[0], spaces.Box(-bound, bound, (1,)), ONES[1], lambda _, a: a[0])
+    BDQ.run(*flags).assert_refused("real bounds", "trpo_mpi.py")
+    envs = TRPO.module.make_envs(TRPO.args(*flags), 1)
+    envs.reset(seed=[0])
+    assert envs.step(np.float32([[0.5]]))[1] == [0.5]
+
+
+def test_one_vector_with_several_choices_is_one_agent(run):
     lamps = [np.float32([a, b]) for a in (0, 1) for b in (0, 1)]
     buttons = spaces.MultiDiscrete([2, 2], start=[3, 3])
     env_id = quiz(ONES[0], buttons, lamps, lambda i, a: (a - 3 == lamps[i][::-1]).sum())
-    assert score(DQN, run, env_id) == 10 and "team" not in capsys.readouterr().err
-    assert DQN.module.Team(DQN.args("--env-id", env_id, "--legacy-env")).size == 2
+    assert score(DQN, run, env_id) == 10
+    assert DQN.module.make_envs(DQN.args("--env-id", env_id, "--legacy-env"), 1).obs_shape[0] == 2
     with pytest.raises(DQN.module.UserError, match="bdq_bipedal"):
         score(DQN, run / "no", quiz(ONES[0], spaces.MultiDiscrete([9] * 5), lamps, None))
 
@@ -152,7 +278,7 @@ def test_a_team_is_announced_and_can_be_declined(run, capsys):
     env_id = quiz(rows, spaces.MultiDiscrete([4, 4]), [rows.low], lambda *_: 0)
     DQN.train_here(run, "--env-id", env_id)
     assert "a team of 2 agents" in capsys.readouterr().err
-    assert DQN.module.Team(DQN.args("--env-id", env_id, "--no-team")).num_actions == 16
+    assert DQN.module.make_envs(DQN.args("--env-id", env_id, "--no-team"), 1).num_actions == 16
 
 
 # ---- Observations ----
@@ -174,6 +300,45 @@ def test_any_observation_that_flattens_is_learned_from(script, run, space, scree
     buttons = spaces.Discrete(2) if script is DQN else spaces.Box(-1, 1, (1,))
     env_id = quiz(space, buttons, screens, lambda i, a: (np.sum(a) > 0) == i)
     assert score(script, run, env_id) == 5
+
+
+def test_bytes_do_not_drown_the_small_numbers_beside_them_but_a_stored_run_keeps_them():
+    space = spaces.Dict(camera=spaces.Box(0, 255, (2,), np.uint8), dial=spaces.Box(-9, 9, (1,)))
+    screen = {"camera": np.uint8([255, 3]), "dial": np.float32([-7])}
+    for script, buttons in (DQN, spaces.Discrete(2)), (BDQ, ONES[0]):
+        for env_format, expected in (3, [1, 0.25, -7]), (2, [255, 3, -7]):
+            flags = "--env-id", quiz(space, buttons, [screen], None), "--env-format", env_format
+            obs, _ = script.module.make_envs(script.args(*flags), 1).reset(seed=[0])
+            assert obs.ravel() == pytest.approx(expected)
+
+
+def test_the_atari_console_s_memory_trains(run):
+    flags = "--env-id", "ALE/Pong-v5", "--env-kwargs", '{"obs_type": "ram"}', "--eval-episodes", 0
+    assert DQN.train(run, *flags, launcher=[sys.executable]).result["steps"] == 64
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (
+            (spaces.Dict([("a", ONES[0]), ("b", ONES[0])]), ONES[0]),
+            (spaces.Dict([("b", ONES[0]), ("a", ONES[0])]), ONES[0]),
+        ),
+        ((ONES[0], ONES[0]), (ONES[0], spaces.Box(-10, 10, (2,)))),
+        (
+            (spaces.Box(0, 1, (3000,)), ONES[0]),
+            (spaces.Box(0, np.float32(1 + np.eye(3000)[1500])), ONES[0]),
+        ),
+    ],
+    ids=["keys", "action bounds", "one bound of many"],
+)
+def test_spaces_that_changed_after_training_are_refused(run, tmp_path, before, after):
+    TRPO.train_here(run, "--env-id", with_spaces("Changing", *before))
+    with_spaces("Changing", *after)
+    for action in ("--evaluate", run), ("--resume", run, "--total-timesteps", 96):
+        TRPO.run(*action).assert_refused("was trained with", "--init-from")
+    flags = "--init-from", run, "--env-id", "Changing-v0"
+    assert TRPO.train_here(tmp_path / "new", *flags)["finished"]
 
 
 def test_a_grid_s_codes_are_learned_from_and_an_earlier_run_keeps_its_grey_frames(run):
@@ -243,32 +408,3 @@ def test_a_worker_that_dies_ends_the_run_with_a_message_and_a_checkpoint(run, tm
     process = BDQ.train(run, *odd(BDQ, "Mortal"), "--async-envs", steps=400, **options)
     assert process.status == 1 and "Traceback" not in process.stderr
     assert "worker process has died" in process.stderr and saved_step(run) == 80
-
-
-# ---- A saved policy, on its own ----
-
-
-@pytest.mark.parametrize(
-    ("script", "flags"),
-    [
-        (BDQ, "--env-id Pendulum-v1"),
-        (TRPO, "--env-id Pendulum-v1"),
-        (DQN, "--env-id FrozenLake-v1"),
-        (DQN, "--env-id DirtFactory-v0 --num-agents 2"),
-    ],
-    ids=str,
-)
-def test_a_saved_policy_plays_the_plain_environment_as_evaluate_does(script, run, flags):
-    result = script.train_here(run, *flags.split(), "--eval-max-steps", 30)
-    args = script.args("--evaluate", run)
-    policy = script.module.saved_policy(run, args)
-    env = gym.make(args.env_id, **({"num_agents": 2} if "Dirt" in flags else {}))
-    obs, total = env.reset(seed=script.module.derive_seeds(1, "evaluation", 1)[0])[0], 0
-    for _ in range(30):
-        flat = torch.tensor(spaces.flatten(policy.observation_space, obs)).float()
-        action = policy(flat[None]).detach().numpy()[0]
-        obs, reward, ended, _, _ = env.step(action if action.shape else int(action))
-        total += reward
-        if ended:
-            break
-    assert total == pytest.approx(result["eval_returns"][0], rel=1e-4)

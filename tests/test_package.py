@@ -48,6 +48,7 @@ def trains(home, script, *flags):
     return process.wait().result["steps"] == 32
 
 
+@pytest.mark.slow
 def test_every_command_of_the_wheel_trains_and_a_git_url_installs_the_same(source, tmp_path):
     build = [sys.executable, "-m", "pip", "wheel", *OFFLINE, "--wheel-dir", tmp_path, source]
     subprocess.run(build, check=True)

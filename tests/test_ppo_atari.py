@@ -1,9 +1,9 @@
-"""ppo_atari.py: its mathematics, probes with known answers, and its two fast paths."""
+"""ppo_atari.py: its mathematics, probes with known answers, and its fast paths."""
 
 import copy
 import math
 from dataclasses import replace
-from functools import partial
+from types import SimpleNamespace
 
 import imageio.v2 as imageio
 import numpy as np
@@ -22,17 +22,19 @@ CPU = torch.device("cpu")
 SMALL = Args(num_envs=2, num_steps=16, precision="float32", device="cpu", eval_episodes=0)
 
 
-def collected(args=SMALL, device=CPU):
+def collected(args=SMALL):
     """An agent, and a rollout that it has played."""
     torch.manual_seed(0)
     envs = ppo.make_envs(args, args.num_envs)
-    agent = ppo.Agent(envs, args, device)
-    space = envs.single_observation_space
-    rollout = ppo.Rollout(args.num_steps, args.num_envs, agent.num_actions, device, space)
+    agent, rollout = ppo.Agent(envs, args, CPU), ppo.Rollout(envs, args, CPU)
     obs, _ = envs.reset(seed=list(range(args.num_envs)))
-    rollout.last_obs, _ = ppo.collect_rollout(envs, obs, agent, rollout, args)
+    agent.last_obs, _ = ppo.collect_rollout(envs, obs, agent, rollout)
     rollout.advantages, rollout.returns = ppo.estimate_advantages(agent, rollout, args)
     return agent, rollout
+
+
+def loss_of(log_pi, values, args, /, **batch):
+    return ppo.ppo_loss(lambda _: (log_pi, values), SimpleNamespace(obs=None, **batch), args)
 
 
 def gradient(agent):
@@ -45,7 +47,7 @@ def gradient(agent):
 def test_gae_by_hand():
     # The second step runs out of time with a last value of 4. The third is terminal.
     columns = [1.0, 2, 3], [1.0, 2, 5], [2.0, 4, 0], [False, True, True]
-    advantages = ppo.compute_gae(*(np.array(c)[:, None] for c in columns), gamma=0.5, lam=0.5)
+    advantages = ppo.compute_gae(*(torch.tensor(c)[:, None] for c in columns), gamma=0.5, lam=0.5)
     assert advantages.ravel().tolist() == [1 + 0.25 * 2, 2, -2]
 
 
@@ -58,11 +60,21 @@ def test_collected_advantages_equal_stable_baselines3():
     peer = RolloutBuffer(18, *spaces, "cpu", gamma=0.9, gae_lambda=0.8, n_envs=2)
     peer.rewards[:], peer.values[:] = rollout.rewards, rollout.values
     peer.episode_starts[1:] = rollout.ended[:-1]
-    last_values = agent.act(torch.as_tensor(rollout.last_obs))[2]
-    peer.compute_returns_and_advantage(last_values, rollout.ended[-1])
+    last_values = agent.values(agent.last_obs)
+    peer.compute_returns_and_advantage(last_values, rollout.ended[-1].numpy())
     assert rollout.ended.sum() == 8 and (rollout.rewards == 1).all()
     np.testing.assert_allclose(rollout.advantages, peer.advantages, atol=1e-5)
     np.testing.assert_allclose(rollout.returns, peer.returns, atol=1e-5)
+
+
+def test_the_critic_s_targets_can_have_a_lambda_of_their_own():
+    args = replace(SMALL, env_id=PPO.game("Counter"), clip_rewards=True)
+    short, long, both = (
+        collected(replace(args, gae_lambda=lam, value_lambda=own))[1]
+        for lam, own in ((0.5, None), (0.9, None), (0.5, 0.9))
+    )
+    assert same(both.advantages, short.advantages) and same(both.returns, long.returns)
+    assert not same(short.returns, long.returns)
 
 
 def test_unclipped_rewards_are_divided_by_the_size_of_a_return():
@@ -90,7 +102,7 @@ def test_pixels_are_standardised_by_statistics_that_only_an_update_changes(tmp_p
     assert expected.max() == 5 and sum(p.numel() for p in agent.trunk.parameters()) == 676_144
 
     before = copy.deepcopy(agent.state_dict())
-    ppo.evaluate(agent, replace(args, eval_episodes=1, eval_max_steps=5), tmp_path)
+    ppo.evaluate(agent, ppo.make_envs(args, 1), replace(args, eval_episodes=1, eval_max_steps=5))
     assert same(agent.state_dict(), before)
     PPO.train_here(tmp_path, "--normalize-obs")
     assert checkpoint(tmp_path)["agent"]["obs_moments.batches"] == 4
@@ -101,21 +113,6 @@ def test_a_grid_s_rare_codes_stay_apart():
     agent.obs_moments.update(torch.ones(2, 4, 6, 6))
     codes = torch.tensor([1, 5, 6]).view(3, 1, 1, 1).expand(3, 4, 6, 6)
     assert agent.inputs(codes)[:, 0, 0, 0].numpy() == pytest.approx(np.arcsinh([0, 40, 50]))
-
-
-def test_the_earlier_collect_and_update_train_as_train_does(tmp_path):
-    PPO.train_here(tmp_path, "--no-anneal-lr", game="Match", steps=32)
-    args = PPO.args(*PPO.flags("Match"))
-    ppo.set_up_torch(args)
-    envs = ppo.make_envs(args, 2)
-    agent, rollout = ppo.Agent(envs, args, CPU), ppo.Rollout(8, 2, 2, CPU)
-    optimizer = torch.optim.Adam(agent.parameters(), 2.5e-4, eps=1e-5, fused=True)
-    obs, _ = envs.reset(seed=ppo.derive_seeds(1, "training from 0", 2))
-    for _ in range(2):
-        obs, _ = ppo.collect(envs, obs, agent, agent.act, rollout, args)
-        ppo.update(partial(ppo.gradient_step, agent, optimizer, rollout, args), rollout, args)
-    trained = checkpoint(tmp_path)["agent"]
-    assert all(same(weights.data, trained[name]) for name, weights in agent.named_parameters())
 
 
 @pytest.mark.parametrize("norm_adv", [True, False])
@@ -145,9 +142,10 @@ def test_losses_and_gradients_equal_stable_baselines3(norm_adv):
 
     args = Args(clip_vloss=False, ent_coef=0.03, vf_coef=0.7, norm_adv=norm_adv)
     log_pi, values = policy.get_distribution(obs).distribution.logits, policy.predict_values(obs)
-    loss, ours = ppo.ppo_loss(
-        log_pi, values[:, 0], actions, old_log_pi, old_values, advantages, args
-    )
+    batch = dict(actions=actions, values=old_values, advantages=advantages)
+    batch |= dict(log_pi=old_log_pi, returns=old_values + advantages)
+    ours = loss_of(log_pi, values[:, 0], args, **batch)
+    loss = ours["loss"]
     policy.zero_grad()
     loss.backward()
     our_gradient = gradient(policy)
@@ -170,24 +168,22 @@ def test_losses_and_gradients_equal_stable_baselines3(norm_adv):
 def test_value_clipping_by_hand():
     # From 0: too far towards the return, too far away from it, and within the range.
     values, returns = torch.tensor([2.0, -2, 0.25], requires_grad=True), torch.tensor([3.0, 1, 1])
-    loss = ppo.clipped_value_loss(values, torch.zeros(3), returns, 0.5)
+    log_pi, zeros = torch.zeros(3, 1), torch.zeros(3)
+    batch = dict(log_pi=log_pi, actions=zeros.long(), values=zeros, advantages=zeros)
+    loss = loss_of(log_pi, values, Args(clip_coef=0.5), **batch, returns=returns)["value_loss"]
     assert loss.item() == pytest.approx(0.5 * (2.5**2 + 3**2 + 0.75**2) / 3)
     assert torch.autograd.grad(loss, values)[0].tolist() == pytest.approx([0, -1, -0.25])
 
 
 def test_the_loss_clips_values_and_logs_exact_figures_by_hand():
     old, new = torch.tensor([[0.5, 0.5]] * 2).log(), torch.tensor([[0.5, 0.5], [0.8, 0.2]]).log()
-    batch = torch.ones(2), torch.tensor([0, 1]), old, torch.zeros(2), torch.ones(2)
-    stats = {name: x.item() for name, x in ppo.ppo_loss(new, *batch, Args())[1].items()}
+    ones = torch.ones(2)
+    batch = dict(actions=torch.tensor([0, 1]), log_pi=old, values=0 * ones, advantages=ones)
+    metrics = loss_of(new, ones, Args(), **batch, returns=ones)
+    stats = {name: x.item() for name, x in metrics.items()}
     kl = 0.5 * math.log(0.5 / 0.8) + 0.5 * math.log(0.5 / 0.2)
     expected = dict(kl_min=0, kl_max=kl, kl_mean=kl / 2, ratio_deviation=0.3, value_loss=0.405)
     assert {name: stats[name] for name in expected} == pytest.approx(expected)
-
-
-def test_explained_variance_by_hand():
-    returns = torch.tensor([0.0, 2, 4])
-    assert ppo.explained_variance(returns / 2, returns) == pytest.approx(0.75)
-    assert ppo.explained_variance(returns, torch.ones(3)) == 0
 
 
 def test_the_network_starts_with_its_gains():
@@ -206,7 +202,9 @@ def test_a_separate_critic_sends_no_gradient_to_the_actor():
 
 def test_actions_follow_the_policy():
     probabilities = torch.tensor([0.1, 0.2, 0.7])
-    actions = ppo.Agent.act(lambda _: (probabilities.log().expand(50_000, 3), None), None)[0]
+    agent = ppo.Agent(ppo.make_envs(SMALL, 1), SMALL, CPU)
+    agent.forward = lambda _: (probabilities.log().expand(50_000, 3), None)
+    actions = agent.act(np.zeros(1))[0]
     torch.testing.assert_close(actions.bincount() / 50_000, probabilities, atol=0.01, rtol=0)
 
 
@@ -216,27 +214,30 @@ def test_actions_follow_the_policy():
 def test_a_minibatch_is_what_the_policy_saw_and_did():
     agent, rollout = collected()
     indices = torch.randperm(32)[:8]
-    obs, actions, log_pi, values, _ = rollout.minibatch(indices)
-    torch.testing.assert_close(agent(obs), (log_pi, values))
-    assert same(actions, rollout.actions[indices // 2, indices % 2])
+    batch = rollout.minibatch(indices)
+    torch.testing.assert_close(agent(batch.obs), (batch.log_pi, batch.values))
+    assert same(batch.actions, rollout.actions[indices // 2, indices % 2])
 
 
 @pytest.mark.parametrize(("target_kl", "epochs"), [(None, 4), (0.6, 4), (0.4, 1)])
 def test_each_epoch_uses_each_step_once_until_the_target_kl(monkeypatch, target_kl, epochs):
     seen = []
 
-    def learn(*arguments):
-        seen.append(arguments[-1])
+    def learn(agent, optimizer, batch, args):
+        seen.append(batch.returns)
         order = torch.tensor(float(len(seen) % 4))
         return {"approx_kl": torch.tensor(0.5), "kl_min": order, "kl_max": order, "loss": order}
 
     monkeypatch.setattr(ppo, "gradient_step", learn)
     agent, rollout = collected()
+    rollout.returns = torch.arange(32.0).view(16, 2)
+    rollout.values = rollout.returns / 2
     stats = ppo.update_agent(agent, None, rollout, replace(SMALL, target_kl=target_kl))
     assert [len(indices) for indices in seen] == [8] * 4 * epochs
     orders = torch.cat(seen).view(epochs, 32)
     assert (orders.sort().values == torch.arange(32)).all() and len(orders.unique(dim=0)) == epochs
     assert (stats["losses/kl_min"], stats["losses/kl_max"]) == (0, 3)
+    assert (stats["losses/loss"], stats["losses/explained_variance"]) == pytest.approx((1.5, 0.75))
 
 
 def test_a_step_clips_the_whole_gradient_and_fused_adam_equals_plain():
@@ -246,7 +247,7 @@ def test_a_step_clips_the_whole_gradient_and_fused_adam_equals_plain():
     for network, fused in ((agent, True), (plain, False)):
         optimizer = torch.optim.Adam(network.parameters(), 1e-3, eps=1e-5, fused=fused)
         for _ in range(2):
-            stats = ppo.gradient_step(network, optimizer, rollout, args, torch.arange(8))
+            stats = ppo.gradient_step(network, optimizer, rollout.minibatch(torch.arange(8)), args)
         assert stats["grad_norm"] > 0.02
         assert gradient(network).norm().item() == pytest.approx(0.01, rel=1e-3)
     torch.testing.assert_close(agent.state_dict(), plain.state_dict(), atol=2e-5, rtol=0)
@@ -280,7 +281,7 @@ def test_bfloat16_gradients_agree_with_float32():
     for agent.mixed in (False, True):
         assert {x.dtype for x in agent(rollout.obs[0])} == {torch.float32}
         still = torch.optim.SGD(agent.parameters(), lr=0)
-        ppo.gradient_step(agent, still, rollout, SMALL, torch.arange(32))
+        ppo.gradient_step(agent, still, rollout.minibatch(torch.arange(32)), SMALL)
         gradients.append(gradient(agent))
     exact, rounded = gradients
     # Rounding tips about 2**-8 of the ReLUs over zero, for an error near the root of that.
@@ -290,9 +291,30 @@ def test_bfloat16_gradients_agree_with_float32():
 @pytest.mark.parametrize("native", [True, False])
 def test_auto_precision_follows_the_processor(monkeypatch, native):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
-    assert ppo.use_bfloat16("auto", CPU) == native
-    assert ppo.use_bfloat16("bfloat16", CPU) and not ppo.use_bfloat16("float32", CPU)
-    assert not ppo.use_bfloat16("auto", torch.device("cuda"))
+    assert (ppo.precision(Args(), CPU) == "bfloat16") == native
+    assert all(ppo.precision(Args(precision=x), CPU) == x for x in ("float32", "bfloat16"))
+    assert ppo.precision(Args(), torch.device("cuda")) == "float32"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_the_compiled_network_trains_as_the_plain_one_and_follows_edits(tmp_path, device):
+    for name, flag in ("plain", "--no-cuda-graphs"), ("compiled", "--cuda-graphs"):
+        flags = flag, "--device", device, "--precision", "float32", "--eval-episodes", 0
+        PPO.train_here(tmp_path / name, *flags, game="Match")
+    plain, compiled = (checkpoint(tmp_path / name)["agent"] for name in ("plain", "compiled"))
+    torch.testing.assert_close(compiled, plain, atol=1e-4, rtol=0)
+
+    args = replace(SMALL, env_id=PPO.game("Match"), cuda_graphs=True)
+    envs, frames = ppo.make_envs(args, 2), torch._dynamo.utils.counters["frames"]
+    agent, obs = ppo.Agent(envs, args, torch.device(device)), envs.reset(seed=0)[0]
+    before, compilations = agent.values(obs).clone(), frames["ok"]
+    agent.critic.bias.data += 1
+    agent.critic = torch.nn.Sequential(
+        agent.critic, torch.nn.Hardtanh(-100, before.min().item() + 0.5)
+    )
+    assert agent.values(obs).tolist() == pytest.approx([before.min().item() + 0.5] * 2)
+    assert frames["ok"] > compilations > 0
 
 
 # ---- Probes and the real emulator ----
@@ -328,10 +350,8 @@ def test_breakout_trains_repeatably_and_is_filmed(tmp_path):
         assert video.get_data(0).shape == (210, 160, 3)
 
 
-def test_evaluation_ends_for_a_policy_that_never_serves(tmp_path):
+def test_evaluation_ends_for_a_policy_that_never_serves():
     agent = ppo.Agent(ppo.make_envs(SMALL, 1), SMALL, CPU)
     agent.actor.bias.data[0] = 100
-    ((_, length),) = ppo.evaluate(
-        agent, replace(SMALL, eval_episodes=1, eval_max_steps=900), tmp_path
-    )
-    assert 100 < length < 900
+    (game,) = ppo.evaluate(agent, ppo.make_envs(SMALL, 1), replace(SMALL, eval_episodes=1))
+    assert 100 < game.length < 900 and not game.cut

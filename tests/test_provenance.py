@@ -8,9 +8,10 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from wandb.proto.wandb_internal_pb2 import Record
 
-from tests.scripts import BDQ, DQN, PPO, ROOT, Process, curve
+from tests.scripts import BDQ, DQN, ONE, PPO, ROOT, TRPO, Process, contents, curve, events
 
 
 def invocations(run):
@@ -20,11 +21,15 @@ def invocations(run):
 def test_the_run_keeps_its_script_and_each_invocation(script, saved):
     source = (ROOT / f"{script}.py").read_bytes()
     assert (saved / "script.py").read_bytes() == source
-    process = script.run("--resume", saved, "--total-timesteps", 96, "--device", "cpu")
+    flags = "--resume", saved, "--total-timesteps", 96, "--device", "cpu"
+    process = script.start(*flags).wait()
     first, second = invocations(saved)
     assert shlex.split(second["command"])[1:3] == ["--resume", str(saved)]
     assert (first["first_step"], second["first_step"]) == (0, 64) and first["time"] < second["time"]
     assert second["script_sha256"] == hashlib.sha256(source).hexdigest()
+    assert [call["settings"]["total_timesteps"] for call in (first, second)] == [64, 96]
+    assert {"tests.games", "environments.adapters"} <= first["code"].keys()
+    assert not {"torch", "json", "__main__"} & first["code"].keys()
     assert (second["device"], second["ranks"]) == ("cpu", 1)
     notices = [line for line in process.stderr.splitlines() if line.startswith("notice")]
     assert notices == ["notice: --total-timesteps was 64, now 96"]
@@ -32,7 +37,7 @@ def test_the_run_keeps_its_script_and_each_invocation(script, saved):
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_the_precision_is_the_one_in_use(run, monkeypatch, precision):
-    monkeypatch.setattr(PPO.module, "use_bfloat16", lambda *_: precision == "bfloat16")
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": "bf" in precision})
     PPO.train_here(run, steps=16)
     assert invocations(run)[0]["precision"] == precision
 
@@ -57,14 +62,14 @@ def test_the_commit_and_the_state_of_the_tree_are_recorded(tmp_path):
     assert recorded("dirty") == [commit, True]
 
 
-def test_an_edited_script_gets_a_notice_whose_command_uses_the_stored_one(script, saved, tmp_path):
+@ONE
+def test_an_edited_script_gets_a_notice_and_the_run_keeps_both(script, saved, tmp_path):
     original, idea = (saved / "script.py").read_bytes(), tmp_path / "idea.py"
     idea.write_bytes(original + b"# an edit\n")
     process = Process(idea, "--evaluate", saved, "--gamma", 0.5).wait()
     assert process.status == 0 and "--gamma was 0.99" in process.stderr
-    command = shlex.split(process.stderr.split("to use that one: ")[1].splitlines()[0])
-    assert command == ["env", f"PYTHONPATH={tmp_path}", "python", str(saved / "script.py")]
-    stored = Process(command[-1], "--evaluate", saved).wait()
+    assert "this script differs" in process.stderr
+    stored = Process(saved / "script.py", "--evaluate", saved).wait()
     assert stored.result["eval_return_mean"] == 10 and "notice" not in stored.stderr
 
     assert "differs" in Process(idea, "--resume", saved, "--total-timesteps", 80).wait().stderr
@@ -73,13 +78,14 @@ def test_an_edited_script_gets_a_notice_whose_command_uses_the_stored_one(script
     assert earlier.read_bytes() == original
 
 
+@ONE
 def test_a_setting_that_only_the_run_s_script_has_points_to_that_script(script, saved):
     config = json.loads((saved / "config.json").read_text())
     (saved / "config.json").write_text(json.dumps(config | {"rnd_coef": 0.1}))
-    script.run("--evaluate", saved).assert_refused("rnd_coef", saved / "script.py")
+    script.run("--evaluate", saved).assert_refused("rnd_coef", "script.py")
 
 
-def test_an_edited_level_gets_a_notice(run, tmp_path):
+def test_an_edited_level_gets_a_notice_and_no_resume(run, tmp_path):
     level = tmp_path / "hall.txt"
     level.write_text(".....\n")
     flags = "--env-id", "DirtFactory-v0", "--level", level, "--episode-steps", 8
@@ -87,6 +93,54 @@ def test_an_edited_level_gets_a_notice(run, tmp_path):
     assert "notice" not in DQN.run("--evaluate", run).stderr
     level.write_text("..#..\n")
     assert "--level has changed" in DQN.run("--evaluate", run).stderr
+    DQN.run("--resume", run, "--total-timesteps", 32).assert_refused("level", "--init-from")
+
+
+def test_an_edited_module_and_a_file_that_a_keyword_names_get_notices(run, tmp_path):
+    def evaluation():
+        return TRPO.start("--evaluate", run, env=path).wait().stderr
+
+    path, prices = {"PYTHONPATH": f"{ROOT}:{tmp_path}"}, tmp_path / "prices.csv"
+    module = """
+import gymnasium, tests.games
+gymnasium.register("Shop-v0", lambda data: tests.games.Counter("Box"))
+"""
+    (tmp_path / "shop.py").write_text(module), prices.write_text("1")
+    kwargs = json.dumps({"data": [{"file": str(prices)}]})
+    flags = "--env-id", "shop:Shop-v0", "--env-kwargs", kwargs
+    assert TRPO.train(run, *flags, env=path).status == 0 and "notice" not in evaluation()
+    (tmp_path / "shop.py").write_text(module + "# an edit"), prices.write_text("2")
+    notices = evaluation()
+    assert "code of shop has changed" in notices and "--env-kwargs has changed" in notices
+
+
+@pytest.mark.parametrize("script", [BDQ, DQN], ids=str)
+def test_a_q_learner_does_not_resume_on_another_task_but_can_start_from_it(script, run, tmp_path):
+    script.train_here(run, "--env-id", f"tests.odd_games:Wages{script.kind}-v0")
+    before, other = contents(run), ("--env-kwargs", '{"wage": 1}', "--total-timesteps", 96)
+    script.run("--resume", run, *other).assert_refused("env_kwargs", "--init-from")
+    assert contents(run) == before
+    flags = "--init-from", run, "--run-dir", tmp_path / "new", "--eval-episodes", 1
+    assert script.run(*flags, *other).result["eval_return_mean"] == 4
+
+
+def test_secrets_reach_neither_tensorboard_nor_wandb_and_a_crash_is_no_success(run, tmp_path):
+    home = {f"WANDB_{kind}DIR": str(tmp_path) for kind in ("", "CONFIG_", "CACHE_", "DATA_")}
+    kwargs = {"api_key": "swordfish", "server": {"url": "db://me:swordfish@localhost", "port": 77}}
+    flags = "--env-id", "tests.odd_games:OnlineDiscrete-v0", "--env-kwargs", json.dumps(kwargs)
+    assert "ZeroDivisionError" in DQN.train(run, *flags, "--track", env=home).stderr
+    shared = [
+        *run.glob("events*"),
+        *(p for p in tmp_path.glob("wandb/offline-*/**/*") if p.is_file()),
+    ]
+    leaks = [
+        path for path in shared if b"swordfish" in path.read_bytes() and "debug" not in path.name
+    ]
+    assert len(shared) > 1 and not leaks
+    (text,) = events(run).Tensors("hyperparameters/text_summary")
+    assert b'"port": 77' in text.tensor_proto.string_val[0]
+    records = [r for path in tmp_path.glob("wandb/offline-*/*.wandb") for r in wandb_records(path)]
+    assert [r.exit.exit_code for r in records if r.HasField("exit")] == [1]
 
 
 def wandb_records(path):
@@ -103,6 +157,7 @@ def wandb_records(path):
             record = b""
 
 
+@ONE
 def test_a_tracked_run_goes_on_as_the_same_wandb_run(script, run, tmp_path):
     home = {f"WANDB_{kind}DIR": str(tmp_path) for kind in ("", "CONFIG_", "CACHE_", "DATA_")}
     flags = "--track", "--wandb-project-name", "mine", "--wandb-entity", "us"

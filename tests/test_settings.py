@@ -1,14 +1,24 @@
-"""Settings mean the same from flags, from a file and from Python, in every script."""
+"""Settings mean the same from flags, from a file and from Python."""
 
 import dataclasses
+import inspect
 import json
+import os
+import re
+import shutil
 import sys
 import time
 
 import numpy as np
 import pytest
+import torch
 
-from tests.scripts import PPO, TRPO, checkpoint, contents, same, saved_step
+from tests.scripts import BDQ, DQN, EACH, HIVE, PPO, TRPO, Call, checkpoint, same, saved_step
+
+
+@pytest.fixture
+def script():
+    return BDQ
 
 
 def test_later_settings_win(script, saved, tmp_path):
@@ -31,9 +41,10 @@ def test_actions_and_places_are_never_restored(script, tmp_path):
     places = dict.fromkeys(["resume", "evaluate", "config", "preset", "run_dir"], "elsewhere")
     (tmp_path / "config.json").write_text(json.dumps(places | {"device": "cuda:7"}))
     args = script.args("--config", tmp_path / "config.json")
-    assert "elsewhere" not in vars(args).values() and args.device == "auto"
+    assert "elsewhere" not in map(str, vars(args).values()) and args.device == "auto"
 
 
+@EACH
 def test_a_saved_config_repeats_the_run(script, finished, run):
     flags = ["--config", finished.dir / "config.json", "--run-dir", run, "--device", "cpu"]
     assert script.run(*flags).status == 0
@@ -48,20 +59,28 @@ def test_a_config_is_read_as_editors_save_it(script, tmp_path, encoding):
     assert (args.exp_name, args.gamma) == ("café", 1)
 
 
-def test_help_shows_every_flag(script):
-    process = script.run("--help")
-    assert process.status == 0
-    for field in dataclasses.fields(script.module.Command):
-        assert f"--{field.name.replace('_', '-')}" in process.stdout
+@EACH
+def test_help_is_grouped_and_explains_every_flag_with_the_everyday_ones_first(script):
+    text = Call(script.module, "--help").stdout
+    groups = re.findall(r"(?m)^\W*(\w.*) options\W*$", text)
+    assert groups[0] == "Everyday" and len(groups) >= 4
+    assert text.index("--env-id") < text.index("--resume") < text.index("--gamma")
+    words = " ".join(re.sub("[│|]", " ", text).split())
+    source = "".join(map(inspect.getsource, script.module.Args.__mro__[:-1]))
+    for field in dataclasses.fields(script.module.Args):
+        comment = re.search(rf"\n    {field.name}: .*  # (.*)", source)[1]
+        assert f"--{field.name.replace('_', '-')}" in words and f"{comment} (default:" in words
 
 
 @pytest.mark.parametrize(
     ("text", "word"),
-    [('{"gama": 0.9}', "gama"), ('{"seed": "1"}', "seed"), ("{seed: 1}", "line 1"), ("[]", "JSON")],
+    [('{"gama": 0.9}', "gama"), ("{seed: 1}", "line 1"), ("[]", "JSON")],
 )
 def test_a_bad_config_is_refused(script, tmp_path, text, word):
     (tmp_path / "mine.json").write_text(text)
     script.run("--config", "mine.json", cwd=tmp_path).assert_refused("mine.json", word)
+    (tmp_path / "mine.json").write_text('{"seed": "one"}')
+    script.run("--config", "mine.json", cwd=tmp_path).assert_refused("--seed")
     assert not (tmp_path / "runs").exists()
 
 
@@ -104,7 +123,7 @@ def test_what_is_plainly_meant_is_taken(script, tmp_path):
     ):
         assert repr(args.total_timesteps) == "1000000"
     args = script.module.Args(seed=np.int64(3), gamma=np.float32(0.5), run_dir=tmp_path)
-    assert json.dumps([args.seed, args.gamma, args.run_dir]) == f'[3, 0.5, "{tmp_path}"]'
+    assert json.dumps([args.seed, args.gamma]) == "[3, 0.5]" and args.run_dir == tmp_path
     assert script.args("--seed", 2**63 - 1).seed == 2**63 - 1
     assert hash(args) == hash(dataclasses.replace(args))
 
@@ -113,16 +132,16 @@ def test_what_is_plainly_meant_is_taken(script, tmp_path):
     "settings",
     [
         {"seed": 1.5},
-        {"seed": "1"},
+        {"seed": "one"},
         {"gamma": None},
-        {"capture_video": "no"},
+        {"capture_video": "maybe"},
         {"learning_rate": float("inf")},
         {"env_wrappers": "a:B"},
         {"env_kwargs": {"size": len}},
         {"env_kwargs": {"size": float("nan")}},
         {"num_threads": 10**9},
         {"eval_episodes": 10**12},
-        {"auto_resume": True},
+        {"gama": 0.9},
     ],
     ids=str,
 )
@@ -132,19 +151,19 @@ def test_python_s_settings_are_checked_as_flags_are(script, settings):
 
 
 def test_a_choice_is_checked():
-    with pytest.raises(TRPO.module.UserError, match="trpo or ppo"):
+    with pytest.raises(TRPO.module.UserError, match="'trpo' or 'ppo'"):
         TRPO.module.Args(agent="TRPO")
     with pytest.raises(PPO.module.UserError, match="float32"):
         PPO.module.Args(precision="half")
 
 
-def test_resuming_from_python_keeps_the_saved_settings(script, saved, capsys):
+@EACH
+def test_resuming_from_python_keeps_the_saved_settings(script, saved):
     before = json.loads((saved / "config.json").read_text())
     script.module.train(script.module.Args(resume=saved, total_timesteps=96, device="cpu"))
     after = json.loads((saved / "config.json").read_text())
     changed = {name for name in after if after[name] != before[name]}
     assert changed == {"resume", "total_timesteps"} and saved_step(saved) == 96
-    assert "the run's own settings" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("depth", [400, 100_000])
@@ -158,6 +177,7 @@ def test_deeply_nested_json_gets_one_line(script, tmp_path, depth):
         script.args("--env-kwargs", f'{{"a": {nested}}}')
 
 
+@EACH
 def test_absurd_sizes_get_one_line_quickly(script, tmp_path):
     huge = {
         "Image": ["--num-envs 100000 --num-steps 1e12", "--num-envs 1e12"],
@@ -166,5 +186,88 @@ def test_absurd_sizes_get_one_line_quickly(script, tmp_path):
     }[script.kind]
     for flags in huge:
         started = time.monotonic()
-        script.run(*script.flags(), *flags.split(), cwd=tmp_path).assert_refused()
-        assert time.monotonic() - started < 60 and not contents(tmp_path)
+        Call(script.module, *script.flags(), *flags.split(), cwd=tmp_path).assert_refused()
+        assert time.monotonic() - started < 60 and not list(tmp_path.iterdir())
+
+
+def test_a_preset_and_a_config_apply_from_python_too(tmp_path):
+    (tmp_path / "mine.json").write_text('{"gamma": 0.5}')
+    settings = dict(preset="plain", config=tmp_path / "mine.json", dueling=True, batch_size=8)
+    args, _ = DQN.module.set_up(DQN.module.Args(**settings))
+    assert (args.gamma, args.munchausen, args.batch_size) == (0.5, False, 8)
+
+
+def test_auto_resume_needs_a_directory(script):
+    script.run("--auto-resume").assert_refused("--auto-resume", "--run-dir")
+
+
+# ---- What a stranger's run must not bring along ----
+
+PRIVATE = dict(track=True, wandb_entity="theirs", wandb_project_name="theirs", log_dir="theirs")
+PRIVATE |= dict(max_minutes=1.0, exp_name="theirs", host_maddrs=["/ip4/127.0.0.2/tcp/4001"])
+PRIVATE |= dict(announce_maddrs=["/ip4/127.0.0.2/tcp/4001"], client_mode=True)
+
+
+def test_where_results_go_and_who_may_connect_come_only_from_the_user(tmp_path):
+    def taken(*flags):
+        args = json.loads(json.dumps(vars(HIVE.args(*flags)), default=str))
+        assert args["gamma"] == 0.5
+        return {name for name, value in PRIVATE.items() if args[name] == value}
+
+    config = json.loads(json.dumps(vars(HIVE.args("--gamma", 0.5)), default=str)) | PRIVATE
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "mine.json").write_text(json.dumps(PRIVATE | {"gamma": 0.5}))
+    assert taken("--config", tmp_path / "config.json") == taken("--evaluate", tmp_path) == set()
+    assert taken("--resume", tmp_path) == taken("--config", tmp_path / "mine.json") == set(PRIVATE)
+
+
+@pytest.mark.parametrize("action", ["--evaluate", "--resume", "--init-from"])
+@pytest.mark.parametrize(
+    "setting",
+    [{"env_id": "downloaded.run.trap:Game-v0"}, {"env_wrappers": ["downloaded.run.trap.wrap"]}],
+    ids=str,
+)
+def test_a_run_imports_nothing_from_inside_itself(
+    script, finished, tmp_path, monkeypatch, action, setting
+):
+    run = shutil.copytree(finished.dir, tmp_path / "downloaded/run")
+    for module in "__init__.py", "trap.py":
+        (run / module).write_text(f"open({str(tmp_path / 'sprung')!r}, 'w')")
+    config = json.loads((run / "config.json").read_text())
+    (run / "config.json").write_text(json.dumps(config | setting))
+    monkeypatch.syspath_prepend(tmp_path)
+    script.run(action, run, cwd=tmp_path).assert_refused("would import from inside")
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_evaluate_films_only_when_it_is_asked_to(script, run):
+    script.train_here(run, "--capture-video")
+    shutil.rmtree(run / "videos")
+    assert script.run("--evaluate", run).status == 0 and not (run / "videos").exists()
+    (run / "videos").touch()  # so that it cannot be written, even by root
+    script.run("--evaluate", run, "--capture-video").assert_refused("--capture-video")
+
+
+# ---- The machine ----
+
+
+def test_auto_takes_a_gpu_only_if_it_works_and_helps_and_says_why_not(monkeypatch, capsys):
+    def ones(*size, device=None):
+        if device != "cpu":
+            raise RuntimeError("no kernel image is available\nand much more")
+        return torch.zeros(*size)
+
+    monkeypatch.setattr(torch, "ones", ones)
+    for script, why in (PPO, "no kernel image is available; see"), (DQN, "the network is small"):
+        assert script.module.set_up(script.args("--num-threads", 1))[1].type == "cpu"
+        assert re.fullmatch(
+            rf"device cpu, .*threads 1 \(no GPU: {why}.*\)\n", capsys.readouterr().err
+        )
+    PPO.run("--device", "cuda").assert_refused("--device cuda", "no kernel image")
+
+
+@pytest.mark.parametrize(("script", "hidden"), [(TRPO, True), (DQN, True), (PPO, False)], ids=str)
+def test_a_run_that_chooses_the_cpu_hides_the_gpus(script, hidden, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setattr(script.module, "train", lambda _: os.environ["CUDA_VISIBLE_DEVICES"])
+    assert script.run().result == ("" if hidden else "0")

@@ -18,6 +18,7 @@ from tests.games import with_spaces
 from tests.scripts import TRPO, checkpoint, curve, same
 from trpo_mpi import Args
 
+CPU = torch.device("cpu")
 SMALL = Args(
     env_id=TRPO.game("Match"),
     num_envs=2,
@@ -32,35 +33,58 @@ AGENTS = pytest.mark.parametrize("agent_name", ["trpo", "ppo"])
 
 
 def collected(args=SMALL):
-    tasks = [trpo.Task(args) for _ in range(args.num_envs)]
-    agent = trpo.Agent(tasks[0], args)
-    rollout = trpo.Rollout(args.num_steps, args.num_envs, tasks[0].obs_size, tasks[0].low.size)
-    obs = np.array([task.reset(seed) for seed, task in enumerate(tasks)], dtype=float)
-    rollout.episodes = trpo.collect(tasks, obs, agent, rollout, np.random.default_rng(0))
+    envs = trpo.make_envs(args, args.num_envs)
+    agent, rollout = trpo.Agent(envs, args, CPU), trpo.Rollout(envs, args)
+    obs, _ = envs.reset(seed=0)
+    rollout.episodes = trpo.collect(envs, obs, agent, rollout)[1]
     return agent, rollout
+
+
+def make_batch(agent, rollout, args):
+    return trpo.standardised_batch(agent, rollout, *trpo.estimate_advantages(agent, rollout, args))
 
 
 def trained(args, directory):
     result = trpo.train(replace(args, run_dir=str(directory)))
-    agent = trpo.Agent(trpo.Task(args), args)
+    agent = trpo.Agent(trpo.make_envs(args, 1), args, CPU)
     agent.load_state_dict(checkpoint(directory)["agent"])
     return agent, result
 
 
 def policy_of(agent, batch):
-    return Normal(agent.actor(batch.inputs), agent.log_std.exp())
+    return Normal(agent.actor(agent.inputs(batch.obs)), agent.log_std.exp())
 
 
 # ---- Mathematics ----
 
 
-def test_gaussians_equal_torch_distributions():
-    (mean, other, actions), (log_std, other_log_std) = torch.randn(3, 5, 2), torch.randn(2, 2)
-    p, q = Normal(mean, log_std.exp()), Normal(other, other_log_std.exp())
-    close = torch.testing.assert_close
-    close(trpo.gaussian_log_prob(actions, mean, log_std), p.log_prob(actions).sum(1))
-    close(trpo.gaussian_entropy(log_std), p.entropy()[0].sum())
-    close(trpo.gaussian_kl(mean, log_std, other, other_log_std), kl_divergence(p, q).sum(1).mean())
+def test_gae_by_hand():
+    # The second step runs out of time with a last value of 4. The third is terminal.
+    columns = [1.0, 2, 3], [1.0, 2, 5], [2.0, 4, 0], [False, True, True]
+    advantages = trpo.compute_gae(*(np.array(c)[:, None] for c in columns), gamma=0.5, lam=0.5)
+    assert advantages.ravel().tolist() == [1 + 0.25 * 2, 2, -2]
+
+
+def test_several_choices_of_different_sizes_by_hand():
+    env_id = with_spaces("Dials", spaces.Box(0, 1, (1,)), spaces.MultiDiscrete([2, 3]))
+    agent, rollout = collected(replace(SMALL, env_id=env_id))
+    agent.actor[-1].weight.data[:] = 0
+    agent.actor[-1].bias.data[:] = torch.tensor([1, 3, 99, 1, 1, 2]).log()
+    policy = agent.policy(torch.from_numpy(rollout.obs[0, :1]))
+    assert policy.log_prob(torch.tensor([[1, 2]])).exp().item() == pytest.approx(3 / 4 * 2 / 4)
+    entropy = -0.75 * math.log(0.75) - 0.25 * math.log(0.25) + 1.5 * math.log(2)
+    assert policy.entropy().item() == pytest.approx(entropy)
+    assert agent.act(rollout.obs[0]).tolist() == [[1, 2]] * 2
+    assert rollout.actions.max((0, 1)).tolist() == [1, 2]
+
+
+def test_a_categorical_policy_s_step_improves_within_the_limit():
+    agent, rollout = collected(replace(SMALL, env_id="tests.games:MatchDiscrete-v0"))
+    batch, before = make_batch(agent, rollout, SMALL), copy.deepcopy(agent)
+    assert trpo.trpo_step(agent, batch, 0.01, replace(SMALL, cg_damping=1e-3)) > 0
+    old, new = (a.actor(a.inputs(batch.obs)).log_softmax(1) for a in (before, agent))
+    assert 0.005 < (old.exp() * (old - new)).sum(1).mean() <= 0.01
+    assert ((new - old).gather(1, batch.actions).exp()[:, 0] * batch.advantages).mean() > 0
 
 
 def test_the_fisher_product_equals_the_explicit_hessian():
@@ -68,7 +92,9 @@ def test_the_fisher_product_equals_the_explicit_hessian():
 
     def kl(vector):
         old, new = ((inputs @ v[:6].view(3, 2)).tanh() for v in (start, vector))
-        return trpo.gaussian_kl(old, start[6:], new, vector[6:])
+        return (
+            kl_divergence(Normal(old, start[6:].exp()), Normal(new, vector[6:].exp())).sum(1).mean()
+        )
 
     hessian = torch.autograd.functional.hessian(kl, start)
     parameters = [nn.Parameter(part.clone()) for part in start.split([6, 2])]
@@ -95,19 +121,10 @@ def test_the_normaliser_merges_exactly():
     torch.testing.assert_close((normalizer.mean, normalizer.var), expected)
 
 
-def test_acting_in_numpy_equals_the_network_even_after_an_edit():
-    agent, obs = collected()[0], 20 * np.random.default_rng(0).normal(size=(9, 3))
-    agent.obs_normalizer.update(torch.randn(10, 3).double())
-    agent.actor[2].bias.data.normal_()
-    agent.actor[3] = nn.ELU()
-    expected = agent.actor(agent.inputs(obs)).detach()
-    np.testing.assert_allclose(agent.numpy_policy()(obs), expected, atol=1e-6)
-
-
 def test_a_batch_has_standardised_gae_advantages():
     agent, rollout = collected(replace(SMALL, env_id=TRPO.game("Counter"), gamma=0.5))
     agent.critic[-1].weight.data.zero_()
-    batch = trpo.make_batch(agent, rollout, replace(SMALL, gamma=0.5, gae_lambda=0.5))
+    batch = make_batch(agent, rollout, replace(SMALL, gamma=0.5, gae_lambda=0.5))
     gae = torch.tensor([1 + 1 / 4 + 1 / 16 + 1 / 64, 1 + 1 / 4 + 1 / 16, 1 + 1 / 4, 1]) * 2.5
     expected = ((gae - gae.mean()) / gae.std(correction=0)).repeat_interleave(2).repeat(16)
     torch.testing.assert_close((batch.advantages, batch.targets), (expected, expected))
@@ -117,7 +134,7 @@ def test_a_batch_has_standardised_gae_advantages():
 @pytest.mark.parametrize("max_kl", [1e-4, 0.01, 3.0])
 def test_an_accepted_step_improves_within_the_limit_and_trains_the_log_std(max_kl):
     agent, rollout = collected()
-    batch, before = trpo.make_batch(agent, rollout, SMALL), copy.deepcopy(agent)
+    batch, before = make_batch(agent, rollout, SMALL), copy.deepcopy(agent)
     share = trpo.trpo_step(agent, batch, max_kl, replace(SMALL, cg_damping=1e-3))
     old, new = policy_of(before, batch), policy_of(agent, batch)
     kl = kl_divergence(old, new).sum(1).mean().item()
@@ -130,7 +147,7 @@ def test_an_accepted_step_improves_within_the_limit_and_trains_the_log_std(max_k
 @pytest.mark.parametrize("failure", ["too long", "no better", "no gradient"])
 def test_a_failed_line_search_restores_the_old_parameters(monkeypatch, failure):
     agent, rollout = collected()
-    batch = trpo.make_batch(agent, rollout, SMALL)
+    batch = make_batch(agent, rollout, SMALL)
     before, solve = parameters_to_vector(agent.parameters()).detach(), trpo.conjugate_gradient
     if failure == "too long":  # a Fisher matrix far too small
         monkeypatch.setattr(trpo, "fisher_product", lambda *_: lambda v: 1e-3 * v)
@@ -158,10 +175,10 @@ def test_the_ppo_loss_by_hand():
 def test_a_step_clips_the_whole_gradient(limit):
     agent, rollout = collected()
     args = replace(SMALL, minibatch_size=128, max_grad_norm=limit)
-    batch, before = trpo.make_batch(agent, rollout, args), parameters_to_vector(agent.parameters())
+    batch, before = make_batch(agent, rollout, args), parameters_to_vector(agent.parameters())
     gradient = trpo.flat_grad(trpo.ppo_loss(agent, batch, args), list(agent.parameters()))
-    plain, rng = torch.optim.SGD(agent.parameters(), lr=1), np.random.default_rng(0)
-    trpo.descend(lambda b: trpo.ppo_loss(agent, b, args), plain, batch, 1, rng, args)
+    plain = torch.optim.SGD(agent.parameters(), lr=1)
+    trpo.descend(lambda b: trpo.ppo_loss(agent, b, args), plain, batch, 1, args)
     assert gradient.norm() > 0.1
     expected = gradient * limit / gradient.norm() if limit else gradient
     torch.testing.assert_close(before - parameters_to_vector(agent.parameters()), expected)
@@ -179,7 +196,7 @@ def test_shaping_is_seen_by_the_learner_only():
     shaped = replace(SMALL, skip_frames=3, reward_scale=2, fail_reward=-100)
     rollout = collected(replace(shaped, env_id=TRPO.game("Counter")))[1]
     assert rollout.rewards[:2, 0].tolist() == [15, 5 - 100]
-    assert {episode[1:] for episode in rollout.episodes} == {(10, 4)}
+    assert {episode[1:3] for episode in rollout.episodes} == {(10, 4)}
     rollout = collected(replace(shaped, env_id=TRPO.game("Fork")))[1]
     assert set(rollout.rewards.flat) == {0, 2 - 100, -2 - 100}  # nothing on a time limit
 
@@ -201,6 +218,16 @@ def test_a_time_limit_is_bootstrapped_from_the_true_last_observation(tmp_path, a
         replace(SMALL, agent=agent_name, env_id=TRPO.game("Fork"), gamma=0.6), tmp_path
     )
     assert agent.values(np.eye(3)) == pytest.approx([0.6, 1, -1], abs=0.03)
+
+
+@AGENTS
+def test_several_choices_are_learned(tmp_path, agent_name):
+    dials = spaces.MultiDiscrete([2, 5, 3], start=[0, -2, 10])
+    env_id = with_spaces("Dials", spaces.Box(0, 1, (1,)), dials, best=[1, -2, 11])
+    assert (
+        trained(replace(SMALL, env_id=env_id, agent=agent_name), tmp_path)[1]["eval_return_mean"]
+        == 0
+    )
 
 
 def test_any_box_of_actions_and_any_flat_observation_suit(tmp_path):
@@ -231,8 +258,8 @@ def test_an_input_that_never_varied_does_not_upset_a_transferred_policy(tmp_path
     old.obs_normalizer.update(torch.tensor([[0.0, 1, 100], [1, 0, 100]]).double())
     trpo.save_checkpoint(tmp_path / "checkpoint.pt", 0, [], agent=old)
     new = collected()[0]
-    trpo.start_from(tmp_path, new)
-    assert new.numpy_policy()(np.array([[0, 1, 2]])) == old.numpy_policy()(np.array([[0, 1, 100]]))
+    trpo.load_agent(tmp_path, new, trpo.make_envs(SMALL, 1), replace(SMALL, init_from=tmp_path))
+    assert new.act(np.array([[0, 1, 2]])) == old.act(np.array([[0, 1, 100]]))
 
 
 def test_the_run_preset_follows_the_agent(tmp_path):
@@ -279,5 +306,5 @@ def test_the_running_task_s_flags_are_refused_elsewhere(tmp_path):
 
 
 def test_a_mujoco_video_follows_the_agent():
-    world = trpo.Task(replace(SMALL, env_id="Hopper-v5"), render=True).env.unwrapped
+    world = trpo.make_env(Args(capture_video=True), evaluation=True).unwrapped
     assert world.mujoco_renderer.camera_id == world.model.camera("track").id

@@ -20,7 +20,7 @@ def test_an_update_on_two_ranks_equals_one_on_the_joined_batch(tmp_path):
     one = Process(program, tmp_path / "one").wait()
     two = Process(program, tmp_path / "two", launcher=TWO_RANKS).wait()
     assert (one.status, two.status) == (0, 0), one.stderr + two.stderr
-    for agent in ("trpo", "ppo"):
+    for agent in ("trpo-CartPole-v1", "trpo-Pendulum-v1", "ppo-Pendulum-v1"):
         joined = torch.load(tmp_path / f"one-{agent}-0.pt")
         assert joined[1]["losses/kl_mean"] > 1e-5
         for rank in (0, 1):
@@ -46,6 +46,7 @@ def test_rank_0_logs_for_all_and_a_run_resumes_on_another_number_of_ranks(tmp_pa
     assert TRPO.run("--resume", run, launcher=TWO_RANKS).result["steps"] == 160
 
 
+@pytest.mark.slow
 def test_ranks_draw_different_global_random_numbers(tmp_path):
     assert TRPO.train(tmp_path, game="GlobalDice", launcher=TWO_RANKS).status == 0
     assert len(set(curve(tmp_path, "charts/episodic_return")[1])) == 64
@@ -61,7 +62,16 @@ def test_a_task_that_mpi_leaves_alone_says_so(tmp_path):
     assert "one of 4 tasks" in process.stderr and "--mpi=pmi2" in process.stderr
 
 
-@pytest.mark.parametrize("event", ["ctrl-c", "sigterm to rank 1", "sigusr1", "kill -9 of rank 1"])
+@pytest.mark.parametrize(
+    "event",
+    [
+        "ctrl-c",
+        *(
+            pytest.param(x, marks=pytest.mark.slow)
+            for x in ("sigterm to rank 1", "sigusr1", "kill -9 of rank 1")
+        ),
+    ],
+)
 def test_a_signal_ends_all_ranks_and_the_checkpoint_is_whole(tmp_path, event):
     flags = *TRPO.flags(steps=10**9), "--run-dir", tmp_path, "--checkpoint-minutes", 0.002
     process = TRPO.start(*flags, launcher=TWO_RANKS).wait_until(lambda: saved_step(tmp_path) > 0)
@@ -87,7 +97,9 @@ def test_an_exception_on_one_rank_ends_all(tmp_path):
     assert saved_step(tmp_path) == 160  # the last whole update
 
 
-@pytest.mark.parametrize("flags", ["--gamma 2", "--env-id Hoper-v5"])
+@pytest.mark.parametrize(
+    "flags", [pytest.param("--gamma 2", marks=pytest.mark.slow), "--env-id Hoper-v5"]
+)
 def test_a_mistake_is_reported_once(tmp_path, flags):
     process = TRPO.train(tmp_path / "run", *flags.split(), launcher=TWO_RANKS)
     assert process.status == 2 and process.stderr.count(flags.split()[0]) == 1

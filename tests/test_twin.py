@@ -157,6 +157,7 @@ TOLERANCES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("quantity", TOLERANCES)
 def test_each_part_is_opensim_s(snapshots, quantity, kind):
@@ -171,6 +172,7 @@ def test_each_part_is_opensim_s(snapshots, quantity, kind):
         assert ours[quantity] == pytest.approx(np.array(theirs[quantity]), **tolerance)
 
 
+@pytest.mark.slow
 def test_paths_are_opensim_s_in_any_pose():
     """Play seldom bends a knee far enough for the quadriceps' via points."""
     twin, real = LearningToRunFast(difficulty=0), LearningToRun(difficulty=0)
@@ -185,6 +187,7 @@ def test_paths_are_opensim_s_in_any_pose():
             )
 
 
+@pytest.mark.slow
 def test_the_clips_hold_the_hard_cases(snapshots):
     states = [ours for kind in KINDS for ours, _ in snapshots[kind]]
     assert max(state["q"][4] for state in states) > TABLES["knee_range"][1] + 0.2
@@ -193,6 +196,7 @@ def test_the_clips_hold_the_hard_cases(snapshots):
     assert sum(abs(state["obstacle_force"]).max() > 100 for state in states) >= 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ankle_speed", "pushing"), [(-4, [0, 1]), (-7, []), (7, [0])])
 def test_a_heel_that_rises_fast_takes_the_toe_s_force_with_it(ankle_speed, pushing):
     """Both spheres are in the ground, the body rises, and the foot rocks about the ankle."""
@@ -207,6 +211,7 @@ def test_a_heel_that_rises_fast_takes_the_toe_s_force_with_it(ankle_speed, pushi
     assert ours["ground_force"] == pytest.approx(np.array(theirs["ground_force"]), abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_moves_as_a_tightly_integrated_opensim_does(kind):
     for clip in clips(kind)[:3]:  # each takes OpenSim about two seconds
@@ -234,6 +239,7 @@ def test_the_integrator_is_of_second_order():
     assert 12 < coarse / fine < 22
 
 
+@pytest.mark.slow
 def test_one_seed_gives_both_the_same_start_rewards_and_picture():
     twin = LearningToRunFast(render_mode="rgb_array")
     real = LearningToRun(render_mode="rgb_array", merson_accuracy=1e-5)
@@ -269,6 +275,7 @@ def test_a_copy_goes_its_own_way():
     assert np.array_equal(copy.step(action)[0], twin.step(action)[0])
 
 
+@pytest.mark.slow
 def test_the_tables_are_those_of_the_model_file():
     made = make_tables.as_text(make_tables.Reader().tables())
     saved = (ROOT / "environments/twin/model.json").read_text()
@@ -281,6 +288,7 @@ def test_the_tables_are_those_of_the_model_file():
     assert parse(made)[1] == pytest.approx(parse(saved)[1], rel=1e-7, abs=1e-11)
 
 
+@pytest.mark.slow
 def test_it_trains_without_opensim(tmp_path):
     flags = [*TRPO.tiny.split(), "--env-id", "LearningToRunFast-v0", "--total-timesteps", "32"]
     program = f"""if True:
@@ -297,6 +305,7 @@ def test_it_trains_without_opensim(tmp_path):
     assert Process(tmp_path / "without.py", cwd=tmp_path).wait().result["eval_length_mean"] > 20
 
 
+@pytest.mark.slow
 def test_the_cache_serves_processes_that_start_at_once_and_follows_an_edit(tmp_path):
     """On a small function in a copy of the package, as the real one takes ten seconds to build."""
     unwanted = shutil.ignore_patterns("__pycache__")

@@ -119,7 +119,8 @@ class Choices(Adapter):
         """(..., choices, options). Where none is, as often in a last observation, all are."""
         exists, entries = xp.asarray(self.exists), obs[..., xp.asarray(self.mask_at)]
         legal = (entries != 0) & exists
-        return xp.where(legal.any(-1)[..., None] & self.has_mask, legal, exists)
+        is_told = legal.any(-1)[..., None] & self.has_mask
+        return legal | (exists & ~is_told)  # ONNX Runtime has no `where` for booleans
 
     def encode(self, obs: Any, xp: Any = np) -> Any:
         if not self.masked:

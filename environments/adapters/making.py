@@ -111,7 +111,7 @@ class Tidy(Wrapper):
         obs, reward, terminated, truncated, info = self.env.step(action)
         if isinstance(reward, float):
             reward = float(reward)
-        elif np.size(reward) == 1:
+        elif np.asarray(reward).size == 1:
             reward = float(np.asarray(reward).item())
         elif self.last:
             raise gym.error.Error("the reward is a vector; make it one number with --env-wrappers")

@@ -137,4 +137,5 @@ class Squash(gym.ObservationWrapper[Array, Any, Any]):
             self.mask = observation[MASK]
         flat = np.asarray(spaces.flatten(self.env.observation_space, observation))
         squashed = np.sign(flat) * np.log1p(np.abs(flat.astype(float)))
-        return np.where(self.bounded, (flat - self.centre) / self.radius, squashed).astype("f")
+        mapped = (flat - self.centre) / self.radius
+        return np.asarray(np.where(self.bounded, mapped, squashed), np.float32)

@@ -1,0 +1,77 @@
+"""Observations that are not just an image, for the learners that need one."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from environments.adapters.base import Array, Env
+from environments.adapters.images import MAX_GRID, as_frames, stack_frames
+from environments.adapters.observations import flatten, has_mask
+
+
+class AsGrid(gym.ObservationWrapper[Array, Any, Array]):
+    """A small vector, or a one-hot code, as an image of one row. Name it in --env-wrappers."""
+
+    def __init__(self, env: Env) -> None:
+        super().__init__(flatten(env))
+        flat = self.env.observation_space
+        assert isinstance(flat, spaces.Box)
+        if flat.low.size > MAX_GRID:
+            raise gym.error.Error(f"AsGrid takes up to {MAX_GRID} numbers, not {flat.low.size}")
+        self.observation_space = spaces.Box(
+            flat.low[None], flat.high[None], dtype=flat.low.dtype.type
+        )
+
+    def observation(self, observation: Array) -> Array:
+        return observation[None]
+
+
+class OnlyImage(gym.ObservationWrapper[Array, Any, Any]):
+    """The one image of a `Dict` observation. The other parts wait in `others`."""
+
+    def __init__(self, env: Env) -> None:
+        super().__init__(env)
+        parts = (
+            env.observation_space.spaces if isinstance(env.observation_space, spaces.Dict) else {}
+        )
+        images = [key for key, part in parts.items() if len(part.shape or ()) in (2, 3)]
+        if len(images) != 1:
+            raise gym.error.Error(f"needs a Dict observation with one image, not {len(images)}")
+        self.key, self.observation_space = images[0], parts[images[0]]
+        self.other_spaces = {key: part for key, part in parts.items() if key != self.key}
+
+    def observation(self, observation: Any) -> Any:
+        self.others = observation
+        return observation[self.key]
+
+
+class ImageAndVector(gym.ObservationWrapper[Array, Any, Array]):
+    """A `Dict` as one vector: the image's stack of frames, of `image_shape`, and then the rest.
+
+    Parts that are not numbers, such as the text of a mission, are left out.
+    """
+
+    def __init__(self, env: Env, sticky_actions: float) -> None:
+        if has_mask(env):
+            raise gym.error.Error("this script cannot obey an action mask; use trpo_mpi.py")
+        self.image = OnlyImage(env)
+        frames = as_frames(self.image, keep_grids=True)
+        if sticky_actions:
+            frames = gym.wrappers.StickyAction(frames, sticky_actions)
+        super().__init__(stack_frames(frames, padding="reset"))
+        numbers = spaces.Box | spaces.Discrete | spaces.MultiBinary | spaces.MultiDiscrete
+        parts = self.image.other_spaces.items()
+        self.rest = spaces.Dict([(key, part) for key, part in parts if isinstance(part, numbers)])
+        if not self.rest:
+            raise gym.error.Error(
+                "its observation has no numbers beside the image; use ppo_atari.py"
+            )
+        self.image_shape = self.env.observation_space.shape
+        size = spaces.flatdim(self.env.observation_space) + spaces.flatdim(self.rest)
+        self.observation_space = spaces.Box(-np.inf, np.inf, (size,))
+
+    def observation(self, observation: Array) -> Array:
+        rest = spaces.flatten(self.rest, self.image.others)
+        return np.concatenate([observation, np.asarray(rest)], axis=None, dtype=np.float32)
