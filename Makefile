@@ -35,6 +35,10 @@ footer:
 		  sed -n '/^def main/,$$p' $$script; } > $$script.tmp && mv $$script.tmp $$script || exit 1; \
 	done
 
+# Carries the recipes over to today's scripts.
+recipes: .venv/.basic
+	$(BIN)/python -m recipes.refresh
+
 figures: .venv/.extras
 	@for name in $(CURVES); do \
 		$(BIN)/plainrl report benchmarks/results/$$name.json --unfinished \

@@ -1,0 +1,1 @@
+"""Ideas as patches on the scripts. docs/recipes.md lists them."""

@@ -1,0 +1,329 @@
+"""Each recipe applies cleanly, is an ordinary script, has the right mathematics, and learns."""
+
+import importlib.util
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from gymnasium import spaces
+
+from recipes import refresh
+from tests.odd_games import quiz
+from tests.scripts import (
+    DQN,
+    FOREVER,
+    PPO,
+    ROOT,
+    Call,
+    Process,
+    checkpoint,
+    curve,
+    same,
+    saved_step,
+)
+from tests.test_layout import footer
+
+PATCHES = {patch.stem: patch for patch in sorted((ROOT / "recipes").glob("*.patch"))}
+EACH = pytest.mark.parametrize("name", PATCHES)
+CPU = torch.device("cpu")
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+TWO_RANKS = dict(launcher=TORCHRUN, env={"GLOO_SOCKET_IFNAME": "lo"})
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    """Each recipe's script, imported."""
+    folder, modules = tmp_path_factory.mktemp("recipes"), {}
+    for name, patch in PATCHES.items():
+        refresh.apply(patch, folder / f"{name}.py")
+        spec = importlib.util.spec_from_file_location(name, folder / f"{name}.py")
+        modules[name] = sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(modules[name])
+    return modules
+
+
+def tiny(name, game="Counter", steps=64):
+    flags = (DQN if "dqn" in name else PPO).flags(game, steps)
+    return *flags, *("--env-id", "Errand-v0") * (name == "ppo_dict")
+
+
+def collected(module, *flags):
+    args = module.parse_args([*map(str, tiny(module.__name__)), *map(str, flags)])
+    envs = module.make_envs(args, args.num_envs)
+    agent, rollout = module.Agent(envs, args, CPU), module.Rollout(envs, args, CPU)
+    state = [agent.initial_state(args.num_envs)] if hasattr(agent, "lstm") else []
+    obs, *_ = module.collect_rollout(envs, envs.reset(seed=0)[0], *state, agent, rollout)
+    return args, agent, rollout, obs
+
+
+def learned(module, directory, flags):
+    flags = *flags.split(), "--run-dir", directory, "--num-threads", 1, "--eval-episodes", 100
+    return Call(module, *flags, "--device", "cpu").result["eval_return_mean"]
+
+
+# ---- As patches ----
+
+
+@EACH
+def test_it_is_small_and_up_to_date_and_leaves_the_footer_alone(made, name, tmp_path):
+    text, script = PATCHES[name].read_text(), Path(made[name].__file__)
+    refresh.rewrite(copy := Path(shutil.copy(PATCHES[name], tmp_path)), script)
+    assert copy.read_text() == text, "run `make recipes`"
+    assert footer(script) == footer(ROOT / "ppo_atari.py")
+    added, removed = (text.count(f"\n{sign}") - 1 for sign in "+-")
+    hunks, page = text.count("\n@@ "), (ROOT / "docs/recipes.md").read_text()
+    assert f"| {hunks} | +{added} −{removed} |" in page.split(f"{name}.patch)")[1].splitlines()[0]
+
+
+def test_refreshing_carries_a_patch_over_an_edit_of_its_context(tmp_path):
+    shutil.copytree(ROOT / "recipes", tmp_path / "recipes")
+    shutil.copy(ROOT / "dqn_factory.py", tmp_path)
+    edited = (ROOT / "ppo_atari.py").read_text().replace("# a small network,", "# a tiny one,")
+    (tmp_path / "ppo_atari.py").write_text(edited)
+    subprocess.run([sys.executable, "-m", "recipes.refresh"], cwd=tmp_path, check=True)
+    patch = "patch", "--fuzz=0", "ppo_atari.py", "recipes/ppo_lstm.patch", "-o", "out.py"
+    subprocess.run(patch, cwd=tmp_path, check=True)
+    assert all(words in (tmp_path / "out.py").read_text() for words in ("a tiny one", "LSTMCell"))
+
+
+@pytest.mark.parametrize(
+    "check",
+    ["ruff check", "ruff format --check", pytest.param("mypy", marks=pytest.mark.slow)],
+)
+def test_the_results_pass_the_project_s_checks(made, check):
+    config = "--config-file" if check == "mypy" else "--config"
+    files = [module.__file__ for module in made.values()]
+    command = [sys.executable, "-m", *check.split(), config, "pyproject.toml", *files]
+    process = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert process.returncode == 0, process.stdout
+
+
+@EACH
+def test_it_trains_resumes_and_evaluates_under_its_own_name(made, name, tmp_path):
+    module = made[name]
+    run = Call(module, *tiny(name, steps=32), "--log-dir", tmp_path).result["run_dir"]
+    result = Call(module, "--resume", run, "--total-timesteps", 64).result
+    assert f"__{name}__" in run and result["steps"] == 64
+    assert Call(module, "--evaluate", run).result["eval_returns"] == result["eval_returns"]
+    assert Call(module, "--init-from", run, *tiny(name), "--log-dir", tmp_path).status == 0
+
+
+@pytest.mark.slow
+@EACH
+def test_plainrl_sweeps_reports_and_exports_it(made, name, tmp_path):
+    def plainrl(*words):
+        process = Process("-m", "plainrl", *words, cwd=tmp_path, launcher=[sys.executable]).wait()
+        assert process.status == 0, process.stderr
+        return process.stdout
+
+    plainrl("sweep", made[name].__file__, "--seeds", 1, "--", *tiny(name, "Match"))
+    assert f"| {name} " in plainrl("report", "runs")
+    (run,) = tmp_path.glob("runs/*__1")
+    plainrl("export", run)
+    assert (b"next_state" in (run / "policy.onnx").read_bytes()) == (name == "ppo_lstm")
+
+
+# ---- A recurrent policy ----
+
+
+def test_a_minibatch_replays_whole_sequences_as_they_were_played(made):
+    _, agent, rollout, _ = collected(
+        made["ppo_lstm"], "--env-id", PPO.game("Dice"), "--num-envs", 4
+    )
+    assert 0 < rollout.goes_on.mean() < 1
+    batch = rollout.minibatch(torch.tensor([3, 1]))
+    log_pi, values, _ = agent(batch.obs, batch.state, batch.goes_on)
+    torch.testing.assert_close((log_pi, values), (batch.log_pi, batch.values))
+    assert same(batch.values.view(8, 2), rollout.values[:, [3, 1]])
+    assert same(rollout.states[1:].any(2), ~rollout.ended[:-1])
+
+
+def test_a_time_limit_is_bootstrapped_with_the_state_of_its_own_game(made):
+    flags = "--env-id", PPO.game("Endless"), "--env-kwargs", '{"max_episode_steps": 3}'
+    _, agent, rollout, _ = collected(made["ppo_lstm"], *flags)
+    state, obs = agent.initial_state(2), rollout.obs[0]  # this game always shows the same
+    for _ in range(4):
+        _, _, value, state = agent.act(obs, state)
+    torch.testing.assert_close(rollout.next_values[2], value)
+    assert not torch.allclose(value, rollout.values[0]) and not rollout.states[3].any()
+
+
+def test_a_lost_life_ends_the_return_but_keeps_the_memory(made):
+    flags = "--env-id", "Breakout", "--network", "small", "--num-steps", 60
+    rollout = collected(made["ppo_lstm"], *flags)[2]
+    assert rollout.ended.any() and rollout.goes_on.all()
+
+
+@pytest.mark.slow
+def test_memory_solves_what_the_stack_of_frames_cannot(made, tmp_path):
+    flags = "--env-id tests.games:RecallImage-v0 --total-timesteps 12000 --num-envs 16"
+    flags += " --num-steps 14 --learning-rate 2e-3 --clip-coef 0.2"
+    assert learned(made["ppo_lstm"], tmp_path / "lstm", flags) > 0.95
+    assert learned(PPO.module, tmp_path / "plain", flags) < 0.8
+
+
+# ---- An image and a vector ----
+
+
+def test_the_network_gets_the_frames_and_the_numbers_as_they_were(made):
+    module, image = made["ppo_dict"], np.arange(12, dtype=np.uint8).reshape(3, 4)
+    parts = dict(a=spaces.Discrete(2), b=spaces.Box(0, 255, (3, 4), np.uint8), c=spaces.Box(-9, 9))
+    screen = dict(a=1, b=image, c=np.float32([-2.5]), mission="go")
+    env_id = quiz(
+        spaces.Dict(parts | {"mission": spaces.Text(9)}), spaces.Discrete(2), [screen], max
+    )
+    _, agent, rollout, _ = collected(module, "--env-id", env_id)
+    images, vectors = agent.split(rollout.obs[0])
+    assert (images.numpy() == image).all() and images.shape == (2, 4, 3, 4)
+    assert vectors.tolist() == [[0, 1, -2.5]] * 2
+    Call(module, "--env-id", "CartPole-v1").assert_refused("a Dict observation with one image")
+
+
+@pytest.mark.slow
+def test_a_task_that_needs_both_is_learned(made, tmp_path):
+    flags = "--preset quick --num-steps 32 --total-timesteps 30000"
+    assert learned(made["ppo_dict"], tmp_path, flags) > 0.8  # the image alone can give 0.5
+
+
+# ---- Random network distillation ----
+
+
+def test_the_bonus_has_its_own_discount_and_runs_through_the_ends_of_episodes(made):
+    flags = "--gamma", 0.5, "--bonus-gamma", 0.25, "--gae-lambda", 1, "--clip-rewards"
+    args, agent, rollout, obs = collected(made["ppo_rnd"], *flags)
+    with torch.no_grad():
+        torch.testing.assert_close(rollout.bonuses[3], agent.novelty(rollout.obs[4]))
+        torch.testing.assert_close(rollout.bonuses[7], agent.novelty(obs))
+    advantages, returns = made["ppo_rnd"].estimate_advantages(agent, rollout, args)
+    assert returns[:4, 0, 0].tolist() == pytest.approx([1.875, 1.75, 1.5, 1], abs=1e-5)
+
+    discounts = torch.triu(0.25 ** (torch.arange(8) - torch.arange(8)[:, None]))
+    sums = discounts @ rollout.bonuses
+    expected = sums / (sums.var(correction=0) + 1e-8).sqrt()
+    expected += 0.25 ** torch.arange(8, 0, -1)[:, None] * agent.values(obs)[:, 1]
+    torch.testing.assert_close(returns[..., 1], expected, rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(advantages, (returns - rollout.values) @ torch.tensor([1, 0.5]))
+
+
+def test_what_has_been_seen_stops_being_novel_and_the_random_network_stays(made, tmp_path):
+    module = made["ppo_rnd"]
+    flags = *tiny("ppo_rnd", steps=640), "--learning-rate", 1e-3, "--keep-checkpoints"
+    assert Call(module, *flags, "--run-dir", tmp_path).status == 0
+    first, last = (checkpoint(tmp_path / f"checkpoints/{step}")["agent"] for step in (0, 640))
+    assert all(same(first[n], last[n]) == ("random" in n) for n in first if n.endswith("weight"))
+    _, agent, rollout, _ = collected(module)
+    agent.load_state_dict(last)
+    seen = rollout.obs.flatten(0, 1)
+    assert agent.novelty(seen).max() < agent.novelty(seen.mT).min() / 10
+
+
+@pytest.mark.slow
+def test_the_bonus_finds_a_reward_that_chance_does_not(made, tmp_path):
+    flags = "--env-id tests.games:Lock-v0 --total-timesteps 30000 --num-steps 32 --preset quick"
+    assert learned(made["ppo_rnd"], tmp_path / "rnd", flags) > 0.8
+    assert learned(PPO.module, tmp_path / "plain", flags) < 0.1
+
+
+# ---- Quantile regression ----
+
+
+def test_the_quantile_loss_by_hand(made):
+    quantiles, targets = torch.tensor([[0.0, 1], [0.5, 3]]).view(2, 2, 1, 1)
+    # The levels are 1/4 and 3/4. The errors are 0.5 and 3, then -0.5 and 2.
+    expected = 0.25 * 0.125 + 0.25 * 2.5 + 0.25 * 0.125 + 0.75 * 1.5
+    assert made["dqn_quantile"].quantile_loss(quantiles, targets).item() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("flags", ["", "--double-q", "--no-munchausen", "--no-vdn"])
+def test_one_quantile_with_small_errors_is_the_plain_script(made, flags):
+    module, flags = made["dqn_quantile"], ["--num-agents", "2", *flags.split()]
+    args, losses = module.parse_args([*flags, "--quantiles", "1"]), []
+    envs = module.make_envs(args, 1)
+    obs, next_obs = 0.1 * torch.randn(2, 5, *envs.obs_shape)
+    batch = module.Batch(
+        obs, torch.randint(9, (5, 2)), torch.zeros(5, 1), next_obs, torch.ones(5, 1)
+    )
+    for script in module, DQN.module:
+        torch.manual_seed(0)
+        networks = [script.Agent(envs, args, CPU) for _ in range(2)]
+        losses.append(script.dqn_loss(*networks, script.Curiosity(envs, args), batch, args)["loss"])
+    torch.testing.assert_close(*losses)
+
+
+def test_the_quantiles_of_a_lottery_are_learned_and_the_better_mean_is_played(made, tmp_path):
+    module, tickets = made["dqn_quantile"], [np.float32([1])] * 4
+    pay = lambda ticket, action: 80 * (ticket == 0) if action else 10  # noqa: E731
+    env_id = quiz(spaces.Box(0, 1, (1,)), spaces.Discrete(2), tickets, pay)
+    flags = f"--env-id {env_id} --gamma 0 --quantiles 4 --total-timesteps 4000 --trunk-sizes 16"
+    assert learned(module, tmp_path, f"{flags} --learning-rate 0.03 --learning-starts 200") > 70
+    args = module.parse_args(flags.split())
+    agent = module.Agent(module.make_envs(args, 1), args, CPU)
+    agent.load_state_dict(checkpoint(tmp_path)["agent"])
+    safe, risky = agent.quantiles(torch.ones(1, 1, 1))[:, 0, 0].T.tolist()
+    assert safe == pytest.approx([10] * 4, abs=2) and risky == pytest.approx([0, 0, 0, 80], abs=2)
+
+
+# ---- Several ranks ----
+
+
+def test_two_ranks_make_the_update_of_one_with_twice_the_games(made, tmp_path):
+    """The games are the same, and so are the actions, since each is a function of its frame."""
+    folder, program = Path(made["ppo_multigpu"].__file__).parent, tmp_path / "same_play.py"
+    program.write_text(f"""
+import sys, torch
+sys.path.append({str(folder)!r})
+script = __import__(sys.argv.pop(1))
+act = script.Agent.act
+by_frame = lambda obs: torch.as_tensor(obs)[:, -1, 0, 0].sign().long()
+script.Agent.act = lambda agent, obs: (by_frame(obs), *act(agent, obs)[1:])
+script.main()
+""")
+    flags = (
+        *PPO.flags("Match", 64),
+        "--num-minibatches",
+        1,
+        "--update-epochs",
+        2,
+        "--adam-eps",
+        1e-3,
+    )
+    flags += "--precision", "float32", "--run-dir"
+    one = Process(program, "ppo_atari", *flags, tmp_path / "one", "--num-envs", 4)
+    two = Process(program, "ppo_multigpu", *flags, tmp_path / "two", **TWO_RANKS)
+    assert one.wait().result["steps"] == two.wait().result["steps"] == 64
+    weights = [checkpoint(tmp_path / name)["agent"] for name in ("one", "two")]
+    torch.testing.assert_close(*weights, atol=2e-5, rtol=1e-4)
+    returns = [curve(tmp_path / name, "charts/episodic_return") for name in ("one", "two")]
+    assert returns[0] == returns[1] and len(two.stdout.splitlines()) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("event", ["ctrl-c", "a dead rank"])
+def test_all_ranks_end_together_and_the_run_resumes_on_another_number(made, tmp_path, event):
+    module, flags = made["ppo_multigpu"], (*PPO.flags(steps=FOREVER), "--log-dir", tmp_path)
+    process = Process(module.__file__, *flags, "--checkpoint-minutes", 0.01, **TWO_RANKS)
+    process.wait_until(lambda: any(saved_step(run) > 0 for run in tmp_path.iterdir()))
+    (run,), ranks = tmp_path.iterdir(), psutil.Process(process.pid).children()
+    if event == "ctrl-c":
+        os.killpg(process.pid, signal.SIGINT)
+    else:
+        next(rank for rank in ranks if rank.environ().get("RANK") == "1").kill()
+    assert process.wait(60).status != 0 and not psutil.wait_procs(ranks, 10)[1]
+    step = saved_step(run)
+    assert event != "ctrl-c" or f"stopped at step {step};" in process.stderr
+
+    assert Call(module, "--resume", run, "--total-timesteps", step + 16).status == 0
+    more = "--resume", run, "--total-timesteps", step + 48
+    assert Process(module.__file__, *more, **TWO_RANKS).wait().result["steps"] == step + 48
+    invocations = json.loads((run / "run.json").read_text())["invocations"]
+    assert [call["ranks"] for call in invocations] == [2, 1, 2]
+    assert curve(run, "charts/episodic_return")[1] == [10] * (step // 4 + 12)
