@@ -13,7 +13,10 @@ from typing import Any
 
 import tyro
 
+from environments.adapters import without_secrets
+from plainrl.errors import read_json
 from plainrl.events import read_scalars
+from plainrl.identity import INCIDENTAL, Invocation, essential, short
 from plainrl.runs import read_directory
 
 PERIODIC = "eval/periodic_return"
@@ -25,18 +28,25 @@ TRACE = (
     "device",
     "precision",
     "ranks",
+    "first_step",
+    "spaces",
     "files",
     "revived_at",
 )
+# A recorded command leaves out where the run went and how it was started, but not what it cost.
+UNSAID = INCIDENTAL - {"num_threads", "max_minutes", "checkpoint_minutes"}
 
 
 def command(config: dict[str, Any]) -> str:
     """The flags in which a run differs from its script's defaults."""
     script = importlib.import_module(config["exp_name"])
     words = ["python", f"{config['exp_name']}.py"]
-    for name, default in json.loads(json.dumps(vars(script.Args()))).items():
+    # Some defaults depend on the task.
+    defaults = vars(script.Args(env_id=config["env_id"])) | {"env_id": script.Args.env_id}
+    config = without_secrets(config)
+    for name, default in json.loads(json.dumps(defaults, default=str)).items():
         value, flag = config.get(name, default), name.replace("_", "-")
-        if name in (*script.NEVER_RESTORED, "log_dir") or (value == default and name != "seed"):
+        if name in UNSAID or (value == default and name != "seed"):
             continue
         if isinstance(value, bool):
             words.append(f"--{flag}" if value else f"--no-{flag}")
@@ -49,16 +59,26 @@ def command(config: dict[str, Any]) -> str:
     return shlex.join(words)
 
 
+def trace(call: Invocation, is_last: bool) -> Invocation:
+    """All that `report` tells runs apart by. The last one's settings are the run's config."""
+    kept = {key: call[key] for key in TRACE if key in call}
+    if "code" in call:
+        kept["code"] = {module: short(sha) for module, sha in call["code"].items()}
+    if "settings" in call and not is_last:
+        kept["settings"] = without_secrets(essential(call["settings"]))
+    return kept
+
+
 def describe(directory: Path) -> dict[str, Any]:
-    """Without the paths, which mean nothing elsewhere."""
+    """Without paths, addresses and secrets: a record is made to be shared."""
     run = read_directory(directory)
     result = {key: value for key, value in run.result.items() if key != "run_dir"}
+    places = "run_dir", "log_dir", "resume", "config", "wandb_entity"
+    addresses = run.config.keys() & {"initial_peers", "host_maddrs", "announce_maddrs"}
     record: dict[str, Any] = {
-        "config": run.config | dict.fromkeys(["run_dir", "log_dir", "resume", "config"]),
+        "config": without_secrets(run.config) | dict.fromkeys([*places, *sorted(addresses)]),
         "result": result | {"finished": run.finished},
-        "invocations": [
-            {key: call[key] for key in TRACE if key in call} for call in run.invocations
-        ],
+        "invocations": [trace(call, call is run.invocations[-1]) for call in run.invocations],
         "curve": [(round(x), round(t, 4), float(f"{y:.4g}")) for x, t, y in run.curve.tolist()],
     }
     if (points := read_scalars(directory, [PERIODIC]).get(PERIODIC)) is not None:
@@ -76,9 +96,10 @@ def main(output: Path, runs: list[Path], /, hardware: str, launcher: str = "") -
         launcher: what stood before the command, such as "mpiexec -n 2"
     """
     lines = []
-    for run in map(describe, runs):
-        header = {"command": f"{launcher} {command(run['config'])}".strip(), "hardware": hardware}
-        lines.append(json.dumps(header | run, separators=(",", ":")))
+    for run in runs:
+        words = f"{launcher} {command(read_json(run / 'config.json'))}".strip()
+        header = {"command": words, "hardware": hardware}
+        lines.append(json.dumps(header | describe(run), separators=(",", ":")))
     output.write_text("[\n" + ",\n".join(lines) + "\n]\n")
 
 

@@ -17,7 +17,8 @@ import tyro
 from torch.utils.tensorboard import SummaryWriter
 
 import ppo_atari
-from plainrl.runs import RETURN, essential, read_directory, read_runs
+from plainrl.identity import essential
+from plainrl.runs import RETURN, read_directory, read_runs
 
 
 def main(agent: Path, output: Path, results: Path, /) -> None:

@@ -1,24 +1,29 @@
-"""The `plainrl` command, for many runs: sweep, tune, report and export.
+"""The `plainrl` command, for all that can be done from outside a run. The scripts never import it.
 
-It drives the scripts through their command lines and run directories. They never import it.
+Its modules are imported when they are needed: an exported policy must play with no torch.
 """
 
-import os
-from collections.abc import Callable
-from typing import Any
+from __future__ import annotations
 
+import os
+from typing import TYPE_CHECKING
+
+from plainrl.environment import make_env
 from plainrl.errors import UserError
 
-__all__ = ["UserError", "load_policy"]
+if TYPE_CHECKING:
+    from plainrl.policy import Policy
+
+__all__ = ["UserError", "load_policy", "make_env"]
 
 
 def load_policy(
     run: str | os.PathLike[str], script: str | os.PathLike[str] | None = None
-) -> Callable[[Any], Any]:
+) -> Policy:
     """The policy in a run directory, as a function from an observation to an action for `env.step`.
 
     This runs the code in the run's script.py, or in `script`: load only runs that you trust.
     """
-    from plainrl import policy  # imports torch, which the command seldom needs
+    from plainrl.check import checked_policy
 
-    return policy.as_callable(policy.load_module(run, script))
+    return checked_policy(run, script)[0]

@@ -3,6 +3,8 @@
     plainrl sweep     train scripts over seeds and a grid of settings, here or on Slurm
     plainrl tune      search for good settings
     plainrl report    compare runs: tables, a figure, a CSV file
+    plainrl evaluate  score every checkpoint that a run has kept
+    plainrl watch     play a run's policy in a window
     plainrl export    write a run's policy as an ONNX file
 
 Each has its own --help.
@@ -12,13 +14,16 @@ import importlib
 import io
 import sys
 
-from plainrl.errors import Parser, exit_with
+from plainrl.errors import Parser, exit_with, require_extra
 
 
 def dispatch(argv: list[str]) -> int:
     parser = Parser("plainrl", __doc__)
-    parser.add_argument("command", choices=["sweep", "tune", "report", "export"])
+    parser.add_argument(
+        "command", choices=["sweep", "tune", "report", "evaluate", "watch", "export"]
+    )
     command = parser.parse_args(argv[:1] or ["--help"]).command
+    require_extra(command)
     status: int = importlib.import_module(f"plainrl.{command}").main(argv[1:])
     return status
 

@@ -3,6 +3,7 @@
 import argparse
 import io
 import json
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -52,6 +53,24 @@ def user_error(advice: str, *kinds: type[Exception]) -> Iterator[None]:
         raise UserError(f"{advice} ({one_line(error)})") from error
 
 
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    with user_error(f"cannot write {path}", OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Whoever reads `path` meanwhile finds the old file or the new one."""
+    partial = path.with_suffix(f".{os.getpid()}")
+    with writing(path):
+        try:
+            partial.write_bytes(content)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
 def read_json(path: Path, kind: type = dict) -> Any:
     """From bytes, so that the encodings that editors and PowerShell write are all read."""
     with user_error(f"cannot read {path} as JSON", OSError, ValueError, RecursionError):
@@ -62,7 +81,7 @@ def read_json(path: Path, kind: type = dict) -> Any:
 
 
 def require_extra(extra: str) -> None:
-    if missing := " ".join(name for name in EXTRAS[extra] if not find_spec(name)):
+    if missing := " ".join(name for name in EXTRAS.get(extra, ()) if not find_spec(name)):
         raise UserError(f'run pip install {missing}, or in a clone: pip install ".[{extra}]"')
 
 

@@ -8,12 +8,24 @@ This runs the code in the run's script.py: export only runs that you trust.
 import argparse
 import json
 import logging
-import sys
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from plainrl.errors import Parser, UserError, read_json, require_extra, user_error
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+
+from environments.adapters.base import Array
+from plainrl.check import Turn, checked_policy, difference, replay
+from plainrl.errors import Parser, UserError, one_line, write_whole
+from plainrl.policy import Network, Policy
+from plainrl.saved import find_modules
+
+TIES = 0.01  # the share of steps at which rounding may tip a greedy choice the other way
+RANDOM = "Random", "Multinomial", "Bernoulli"  # how the names of operators that sample begin
 
 
 def parse_args(argv: list[str]) -> argparse.Namespace:
@@ -22,6 +34,7 @@ def parse_args(argv: list[str]) -> argparse.Namespace:
     add("run", type=Path, metavar="RUN", help="a run directory")
     add("--output", type=Path, metavar="FILE", help="default: policy.onnx in the run directory")
     add("--script", type=Path, metavar="FILE", help="use this script, and not the run's own")
+    add("--float64", action="store_true", help="take observations that float32 cannot hold")
     args = parser.parse_args(argv)
     args.output = args.output or args.run / "policy.onnx"
     if args.output.suffix.lower() != ".onnx":
@@ -29,72 +42,86 @@ def parse_args(argv: list[str]) -> argparse.Namespace:
     return args
 
 
-def convert(module: Any) -> Any:
-    """The ONNX model, for batches of any size."""
-    import torch
-
-    example = torch.cat([module.example] * 2)  # the exporter takes a size of 1 for a constant
-    samples = isinstance(module(example), tuple)
+def convert(network: Network, example: dict[str, Array]) -> Any:
+    """The ONNX model, for batches of any size. The exporter would take a size of 1 as fixed."""
+    inputs = {name: torch.tensor(np.concatenate([x, x])) for name, x in example.items()}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
         program = torch.onnx.export(
-            module,
-            (example,),
-            input_names=["observation"],
-            output_names=["action", "log_probabilities"] if samples else ["action"],
-            dynamic_shapes=({0: "batch"},),
+            network,
+            kwargs=inputs,
+            input_names=list(inputs),
+            output_names=list(network(**inputs)),
+            dynamic_shapes={name: {0: "batch"} for name in inputs},
             verbose=False,
         )
     assert program
-    return program.model_proto
+    model = program.model_proto
+    for node in model.graph.node:
+        del node.metadata_props[:]  # stack traces, with the paths of this machine
+    return model
 
 
-def verify(model: bytes, module: Any) -> None:
-    """An edited network may use something that converts wrongly. Sampled actions cannot be
-    compared, so for a policy that samples, the last output is its log-probabilities."""
-    import numpy as np
-    import onnxruntime
-    import torch
+def verify(model: Any, policy: Policy, turns: list[Turn], dtype: Any) -> str:
+    """Where the file departs from the policy. Its random numbers are its own, so if it draws any,
+    the other outputs are compared and not the action."""
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    names = [output.name for output in session.get_outputs()]
 
-    with torch.no_grad():
-        output = module(module.example)
-    expected = (output[-1] if isinstance(output, tuple) else output).numpy()
-    session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
-    found = session.run(None, {"observation": module.example.numpy()})[-1]
-    np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-3)
+    def engine(inputs: dict[str, Array]) -> dict[str, Array]:
+        inputs["observation"] = inputs["observation"].astype(dtype)
+        return dict(zip(names, session.run(names, inputs), strict=True))
+
+    expected, found = replay(policy, turns), replay(replace(policy, engine=engine), turns)
+    samples = any(node.op_type.startswith(RANDOM) for node in model.graph.node)
+    for name in [name for name in names if name != "action" or not samples]:
+        if where := difference(found[name], expected[name], turns, TIES * (name == "action")):
+            return f"{name}: {where}"
+    return ""
+
+
+def describe(policy: Policy, dtype: Any) -> dict[str, str]:
+    recipe = policy.recipe
+    if policy.is_flat:
+        expects = [f"{dtype} (batch, n): observations, flattened by gymnasium.spaces.flatten"]
+    elif recipe:
+        expects = ["uint8 (batch, planes, height, width): the last four frames, oldest first"]
+    else:
+        expects = ["uint8: a batch of observations from the script's make_envs"]
+    if recipe and recipe.skip_frames > 1:
+        expects.append(f"hold each action for {recipe.skip_frames} steps")
+    if recipe and recipe.mirror_frames:
+        expects.append(f"play in environments.symmetry.Alternate(env, {recipe.mirror_frames})")
+    if recipe and recipe.env_state:
+        expects.append("its wrappers have state, so make the environment with plainrl.make_env")
+    if policy.takes_mask:
+        expects.append("action_mask, bool (batch, choices): the environment's action_masks()")
+    metadata = recipe.metadata() if recipe else {}
+    if policy.initial_state is not None:
+        expects.append("state: initial_state at an episode's start, and then the last next_state")
+        metadata["initial_state"] = json.dumps(policy.initial_state[0].tolist())
+    spaces = {name: str(vars(policy)[name]) for name in ("observation_space", "action_space")}
+    return metadata | spaces | {"expects": "; ".join(expects)}
 
 
 def main(argv: list[str]) -> int:
     args = parse_args(argv)
-    require_extra("export")
-    import onnx
-
-    from plainrl.policy import load_module
-
-    sys.path.append(str(args.script.parent if args.script else Path.cwd()))  # for module:Env-v0
-    module = load_module(args.run, args.script)
-    with user_error("this policy cannot be converted to ONNX; load_policy can play it", Exception):
-        model = convert(module)
-        verify(model.SerializeToString(), module)
-    for node in model.graph.node:
-        del node.metadata_props[:]  # stack traces, with the paths of this machine
-    config = read_json(args.run / "config.json")
-    metadata = {
-        "expects": module.expects,
-        "env_id": config["env_id"],
-        "env_kwargs": json.dumps(config.get("env_kwargs", {})),
-        "env_wrappers": json.dumps(config.get("env_wrappers", [])),
-        "observation_space": module.observation_space,
-        "action_space": module.action_space,
-    }
-    onnx.helper.set_model_props(model, {key: str(value) for key, value in metadata.items()})
-    with user_error(f"cannot write --output {args.output}", OSError):
-        args.output.parent.mkdir(parents=True, exist_ok=True)
-        partial = args.output.with_suffix(".onnx.tmp")
-        try:
-            partial.write_bytes(model.SerializeToString())
-            partial.replace(args.output)
-        finally:
-            partial.unlink(missing_ok=True)
-    print(f"wrote {args.output}\n{module.expects}")
+    find_modules(args)
+    policy, network, turns = checked_policy(args.run, args.script)
+    dtype = ("float64" if args.float64 else "float32") if policy.is_flat else "uint8"
+    example, metadata = policy.inputs(turns[0].obs, turns[0].mask), describe(policy, dtype)
+    try:
+        model = convert(network, example | {"observation": example["observation"].astype(dtype)})
+        where = verify(model, policy, turns, dtype)
+    except Exception as error:
+        cause = one_line(error.__cause__ or error)  # the exporter wraps it in pages of advice
+        raise UserError(f"ONNX cannot hold this policy; load_policy plays it ({cause})") from error
+    if where:
+        is_narrowed = dtype == "float32" and torch.float64 in network.dtypes
+        cure = "try --float64" if is_narrowed else "load_policy can play it"
+        raise UserError(f"the ONNX file would not play as the run does; {cure} ({where})")
+    onnx.helper.set_model_props(model, metadata)
+    write_whole(args.output, model.SerializeToString())
+    print(f"wrote {args.output}, checked on {len(turns):,} steps of the run's evaluation")
+    print(metadata["expects"])
     return 0

@@ -13,19 +13,22 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from plainrl import stats
+from plainrl.events import Array
 from plainrl.groups import Group
-from plainrl.runs import POINTS, RETURN, Run
-from plainrl.stats import Array
+from plainrl.runs import KEPT, POINTS, RETURN, Run
 
 Marks = dict[str, dict[str, float]]  # scores to draw as level lines, by task and by source
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, without the faint yellow.
 COLOURS = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"
 DASHES = "-", "--", ":", "-."
+BAND = "Mean over seeds, with its 95% bootstrap interval"
+AXES = {RETURN: "training return", KEPT: "evaluation return"}
 PANEL = 3.6, 2.7  # inches
 STYLE: dict[Any, Any] = {
     "font.size": 9,
     "legend.fontsize": 8,
+    "legend.title_fontsize": 8,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "text.parse_math": False,  # a $ in a name is a dollar
@@ -46,10 +49,11 @@ def draw_group(axes: Axes, runs: list[Run], x: str, index: int) -> Artist:
     colour = COLOURS[index % len(COLOURS)]
     dashes = DASHES[index // len(COLOURS) % len(DASHES)]
     xs, curves = aligned(runs, x)
+    band = stats.interval(stats.mean, curves.T) if len(runs) > 1 else (curves[0], curves[0])
     if len(xs) == 1:  # such as a final evaluation
-        axes.vlines(xs, *stats.band(curves), color=colour, alpha=0.5)
+        axes.vlines(xs, *band, color=colour, alpha=0.5)
         return axes.plot(xs, curves.mean(0), "o", color=colour)[0]
-    axes.fill_between(xs, *stats.band(curves), color=colour, alpha=0.18, linewidth=0)
+    axes.fill_between(xs, *band, color=colour, alpha=0.18, linewidth=0)
     return axes.plot(xs, curves.mean(0), color=colour, linestyle=dashes, linewidth=1.4)[0]
 
 
@@ -81,7 +85,7 @@ def draw(groups: list[Group], x: str, tag: str, marks: Marks) -> Figure:
     for task, axes in panels.items():
         for source, score in marks.get(task, {}).items():
             legend[source] = axes.axhline(score, color="0.4", linestyle=dashes[source], linewidth=1)
-        axes.set(title=task, xlabel=x, ylabel="training return" if tag == RETURN else tag)
+        axes.set(title=task, xlabel=x, ylabel=AXES.get(tag, tag))
         axes.set_xlim(left=0)
         axes.grid(alpha=0.25)
         if x == "steps":
@@ -92,7 +96,7 @@ def draw(groups: list[Group], x: str, tag: str, marks: Marks) -> Figure:
     labels = [textwrap.fill(label, letters) for label in legend]
     across = max(1, letters // (max(map(len, labels)) + 6))
     place: dict[str, Any] = dict(loc="upper center", bbox_to_anchor=(0.5, 0), ncols=across)
-    figure.legend(legend.values(), labels, frameon=False, **place)
+    figure.legend(legend.values(), labels, frameon=False, title=BAND, **place)
     return figure
 
 

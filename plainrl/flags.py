@@ -2,10 +2,13 @@
 
 import argparse
 import json
+import re
+import shlex
 from pathlib import Path
 
+from environments.adapters import without_secrets
 from plainrl.errors import Parser, UserError, count, user_error
-from plainrl.runs import essential
+from plainrl.identity import INCIDENTAL
 
 OWN_FLAGS = {
     "seed": "give --seeds before the --",
@@ -62,25 +65,35 @@ def split_name(text: str, flag: str) -> tuple[str, str]:
 def varied_name(typed: str) -> str:
     """Runs that differ only in an incidental setting would be taken for one."""
     name = flag_name(typed)
-    if name not in ("preset", "config") and not essential({name.replace("-", "_"): None}):
+    if name not in ("preset", "config") and name.replace("-", "_") in INCIDENTAL:
         raise UserError(f"{name} does not tell runs apart; give one --{name}, after the --")
     return name
 
 
 def split_values(text: str) -> list[object]:
-    """Values between commas. Lists and objects, which have commas of their own, are JSON."""
-    if text.lstrip().startswith(("[", "{")):
+    """Values between commas. Lists, objects and quoted text are JSON."""
+    if text.lstrip().startswith(("[", "{", '"')):
         with user_error(f"{text} must be JSON, as in [64,64],[128]", ValueError, RecursionError):
             return list(json.loads(f"[{text}]"))
     values = [value.strip() for value in text.split(",")]
     if not all(values):
         raise UserError(f"{text} has an empty value; write no space after a comma")
+    if re.search(r"\d,0\d", text):
+        raise UserError(f"{text} is split at each comma; write numbers as 10000, 1e4 or 0.05")
     return list(values)
 
 
-def as_flags(name: str, value: object) -> list[str]:
-    if str(value).lower() in ("true", "false"):
-        return [f"--{name}" if str(value).lower() == "true" else f"--no-{name}"]
-    if isinstance(value, list):
-        return [f"--{name}", *map(str, value)]
-    return [f"--{name}={json.dumps(value) if isinstance(value, dict) else value}"]
+def as_flags(values: dict[str, object]) -> list[str]:
+    words = []
+    for name, value in values.items():
+        if str(value).lower() in ("true", "false"):
+            words.append(f"--{name}" if str(value).lower() == "true" else f"--no-{name}")
+        elif isinstance(value, list):
+            words += [f"--{name}", *map(str, value)]
+        else:
+            words.append(f"--{name}={json.dumps(value) if isinstance(value, dict) else value}")
+    return words
+
+
+def shown(values: dict[str, object]) -> str:
+    return shlex.join(as_flags(without_secrets(values)))

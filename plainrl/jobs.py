@@ -1,5 +1,6 @@
 """One run of a script, as a process with a log."""
 
+import hashlib
 import os
 import shlex
 import signal
@@ -12,7 +13,8 @@ from functools import cache
 from pathlib import Path
 
 from plainrl.errors import UserError, one_line, read_json
-from plainrl.runs import DAMAGE, Settings, is_finished, read_result
+from plainrl.identity import Settings, Traits, conflicts
+from plainrl.runs import DAMAGE, is_finished, read_invocations, read_result
 
 FINISHED, STOPPED, NOT_STARTED = "finished", "stopped", "not started"
 
@@ -35,12 +37,46 @@ def repository(home: Path) -> dict[str, str]:
 
 
 @dataclass
+class Plan:
+    """What a run is to be made of, beside its script and seed."""
+
+    settings: Settings
+    files: Traits  # hashes, as in run.json
+    code: Traits
+    watched: Traits  # the same, by path
+
+    def edited(self) -> list[str]:
+        """The files that are no longer as they were when the command started."""
+
+        def sha256(path: str) -> str:
+            with suppress(OSError), open(path, "rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+            return "gone"
+
+        return [path for path, sha in self.watched.items() if sha256(path) != sha]
+
+    def differences(self, directory: Path) -> list[str]:
+        """The files and modules in which the run there departs from this plan."""
+        found = []
+        with suppress(UserError, *DAMAGE):
+            for call in read_invocations(directory):
+                found += conflicts(self.files, call.get("files", {}))
+                found += conflicts(self.code, call.get("code", {}))
+        return found
+
+    def has_made(self, directory: Path) -> bool:
+        with suppress(UserError, *DAMAGE):
+            return "code" in read_invocations(directory)[0] and not self.differences(directory)
+        return False
+
+
+@dataclass
 class Job:
     directory: Path
     script: Path
     home: Path  # the folder of the script's original
     flags: list[str]
-    settings: Settings
+    plan: Plan
     note: str = ""  # what sets it apart in its grid
     state: str = NOT_STARTED  # or FINISHED, STOPPED, or what went wrong
 
@@ -55,31 +91,23 @@ class Job:
     def has_finished(self) -> bool:
         with suppress(UserError, *DAMAGE):
             config = read_json(self.directory / "config.json")
-            return is_finished(config, read_result(self.directory))
+            has_ended = is_finished(config, read_result(self.directory))
+            return has_ended and not self.plan.differences(self.directory)
         return False
-
-    def command(self, threads: int | None) -> list[str]:
-        place = ["--run-dir", str(self.directory)]
-        if "auto_resume" in self.settings:
-            place.append("--auto-resume")
-        elif (self.directory / "checkpoint.pt").exists():  # a copy from the first release
-            place[0] = "--resume"
-        else:
-            (self.directory / "config.json").unlink(missing_ok=True)  # it died before it began
-        # Always given, or a resumed run would keep those of its last invocation.
-        limits = ["--num-threads", str(threads), "--max-minutes", str(self.settings["max_minutes"])]
-        return [sys.executable, str(self.script), *self.flags, *limits, *place]
 
     def start(
         self, threads: int | None, gpu: str | None, prepare: Callable[[], object] | None
     ) -> subprocess.Popen[bytes]:
-        threads = self.settings["num_threads"] or threads
+        threads = self.plan.settings["num_threads"] or threads
         variables = environment(self.home) | repository(self.home)
         if threads:  # NumPy's pool does not listen to the script's flag
             variables["OMP_NUM_THREADS"] = str(threads)
         if gpu is not None:
             variables["CUDA_VISIBLE_DEVICES"] = gpu
-        command = self.command(threads)
+        # Always given, or a resumed run would keep those of its last invocation.
+        limits = f"--num-threads {threads} --max-minutes {self.plan.settings['max_minutes']}"
+        place = ["--run-dir", str(self.directory), "--auto-resume"]
+        command = [sys.executable, str(self.script), *self.flags, *limits.split(), *place]
         with open(self.log, "ab", buffering=0) as log:
             log.write(os.fsencode(f"$ {shlex.join(command)}\n"))
             return subprocess.Popen(
@@ -94,6 +122,8 @@ class Job:
     def end(self, status: int, asked_to_stop: bool) -> None:
         if self.has_finished():
             self.state = FINISHED
+        elif edited := self.plan.differences(self.directory):
+            self.state = f"not counted: {edited[0]} changed as it started"
         elif asked_to_stop or status == 0 or status > 128:  # by --max-minutes, or by a signal
             self.state = STOPPED
         elif status < 0:

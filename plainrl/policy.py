@@ -1,70 +1,102 @@
-"""A run's policy, rebuilt by the script that trained it."""
+"""A policy that takes its user's observations, and gives actions that are ready for `env.step`."""
 
-import os
 from collections.abc import Callable
-from itertools import count
-from pathlib import Path
+from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
+from torch import Tensor, nn
 
-from plainrl.errors import UserError, read_json
-from plainrl.probe import import_script
-from plainrl.scripts import bundled
-
-Place = str | os.PathLike[str]
-
-IMPORTS = count()  # each script gets a module name of its own
-
-
-def script_of(run: Path) -> Path:
-    name = str(read_json(run / "config.json").get("exp_name"))
-    if (run / "script.py").exists():
-        return run / "script.py"
-    if script := bundled(name):  # the first release kept no copy
-        return script
-    raise UserError(f"{run} has no script.py; say which script trained it, with --script")
+from environments.adapters import Flat
+from environments.adapters.base import Adapter, Array, Env
+from environments.adapters.images import Buttons
+from environments.adapters.making import Tidy
+from plainrl.environment import Recipe
+from plainrl.errors import UserError
+from plainrl.saved import Saved
 
 
-def load_module(run: Place, script: Place | None = None) -> Any:
-    """The script's `saved_policy`: a module from a batch of observations to one of actions."""
-    run = Path(run)
-    if not (run / "checkpoint.pt").is_file():
-        raise UserError(f"{run} is not a run directory: it has no checkpoint.pt")
-    path = Path(script) if script else script_of(run)
-    module = import_script(path, f"plainrl_script_{next(IMPORTS)}")
-    if not hasattr(module, "saved_policy"):
-        raise UserError(
-            f"{path} has no saved_policy; copy that function from the script's original"
-        )
-    threads = torch.get_num_threads()
-    try:
-        with torch.random.fork_rng(devices=[]):  # loading must not reseed the caller's program
-            flags = ["--evaluate", str(run), "--device", "cpu", "--no-capture-video"]
-            return module.saved_policy(run, module.parse_args(flags))
-    except module.UserError as error:
-        raise UserError(str(error)) from error
-    finally:
-        torch.set_num_threads(threads)
+class Network(nn.Module):
+    """The agent's `act` between the adapters that it was trained in: the very code, on tensors."""
+
+    def __init__(self, saved: Saved) -> None:
+        super().__init__()
+        added = list(takewhile(lambda layer: not isinstance(layer, Tidy), saved.stack))
+        flat = [layer for layer in added if isinstance(layer, Flat)]
+        # Images reach it as frames, so all that is left to do is to number the buttons.
+        self.adapters = [x for x in added if isinstance(x, Adapter if flat else Buttons)]
+        if hasattr(saved.script, "saved_policy"):  # a script of format 2 builds its own
+            self.agent = saved.script.saved_policy(saved.run, saved.args)
+            self.act, self.dtypes = self.agent.forward, [self.agent.example.dtype] * 2
+        else:
+            last = saved.envs.single_observation_space.dtype
+            self.agent, self.act = saved.agent, saved.agent.act
+            kinds = flat[0].dtype if flat else last, last
+            self.dtypes = [getattr(torch, np.dtype(kind).name) for kind in kinds]
+
+    def forward(
+        self, observation: Tensor, action_mask: Tensor | None = None, state: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        obs = observation.to(self.dtypes[0])
+        if action_mask is not None:
+            obs = torch.cat([obs, action_mask.to(obs.dtype)], -1)
+        for adapter in reversed(self.adapters):
+            obs = adapter.encode(obs, torch)
+        acted = self.act(obs.to(self.dtypes[1]), *([] if state is None else [state]))
+        action, *others = acted if isinstance(acted, tuple) else [acted]
+        for adapter in self.adapters:
+            action = adapter.decode(action, torch)
+        last = {} if state is None else {"next_state": others.pop()}
+        return {"action": action} | ({"log_probabilities": others[0]} if others else {}) | last
+
+    @torch.no_grad()
+    def run(self, inputs: dict[str, Array]) -> dict[str, Array]:
+        outputs = self(**{name: torch.tensor(x) for name, x in inputs.items()})
+        return {name: x.numpy() for name, x in outputs.items()}
 
 
-def as_batch(module: Any, observation: Any) -> torch.Tensor:
-    """One observation, as the module takes it."""
-    shape = module.example.shape[1:]
-    if len(shape) == 1:
-        observation = spaces.flatten(module.observation_space, observation)
-    if np.shape(observation) != shape:
-        raise ValueError(f"the observation is not of {module.observation_space}. {module.expects}")
-    return torch.tensor(np.asarray(observation), dtype=module.example.dtype)[None]
+@dataclass
+class Policy:
+    """Call it with an observation. Call `reset` before each episode."""
 
+    engine: Callable[[dict[str, Array]], dict[str, Array]]  # on batches
+    observation_space: spaces.Space[Any]
+    action_space: spaces.Space[Any]
+    recipe: Recipe | None
+    is_flat: bool
+    takes_mask: bool  # from the environment's action_masks()
+    initial_state: Array | None
+    outputs: dict[str, Array] = field(default_factory=dict)  # of the last call
 
-def as_callable(module: Any) -> Callable[[Any], Any]:
-    def policy(observation: Any) -> Any:
-        with torch.no_grad():
-            output = module(as_batch(module, observation))
-        actions = output[0] if isinstance(output, tuple) else output
-        return actions.numpy()[0]
+    def reset(self) -> None:
+        self.outputs = {}
 
-    return policy
+    def __call__(self, observation: Any, action_mask: Any = None) -> Any:
+        self.outputs = self.engine(self.inputs(observation, action_mask))
+        return self.outputs["action"][0]
+
+    def inputs(self, observation: Any, action_mask: Any) -> dict[str, Array]:
+        space = self.observation_space
+        if not isinstance(space, spaces.Box):
+            observation = spaces.flatten(space, observation)
+        batch = np.asarray(observation, float if self.is_flat else space.dtype)[None]
+        batch = batch.reshape(1, -1) if self.is_flat else batch
+        if batch.shape[1:] != ((spaces.flatdim(space),) if self.is_flat else space.shape):
+            raise ValueError(f"the observation is not of {space}")
+        inputs = {"observation": batch}
+        if self.takes_mask:
+            if action_mask is None:
+                raise ValueError("this policy needs policy(observation, env.action_masks())")
+            inputs["action_mask"] = np.concatenate(list(action_mask), axis=None)[None] != 0
+        if self.initial_state is not None:
+            inputs["state"] = self.outputs.get("next_state", self.initial_state)
+        return inputs
+
+    def make_env(self, render_mode: str | None = None, **keywords: Any) -> Env:
+        """The environment as the run had it, with its wrappers and their state."""
+        if self.recipe is None:
+            raise UserError("this script prepares its environments itself; use its make_envs")
+        return self.recipe.make(render_mode, **keywords)

@@ -6,23 +6,20 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import filelock
 import joblib
 
+from plainrl.identity import Settings
 from plainrl.jobs import FINISHED, Job
 from plainrl.progress import Progress
-from plainrl.runs import Settings
 
-Lane = Iterator[
-    Job
-]  # jobs that run one after another; it is asked for each when the last has ended
+Lane = Iterator[Job]  # jobs that run in turn; it is asked for each when the last has ended
 
-STOPS = [
-    getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1") if hasattr(signal, n)
-]
+STOPS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")]
 POLL_SECONDS = 0.1
 GRACE_SECONDS = 2  # from a second Ctrl-C to the kill
 
@@ -57,13 +54,24 @@ def catching(numbers: Iterable[int]) -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
+def lock(path: Path) -> ExitStack:
+    """Held until it is closed. Where a file system has no locks, a marker would outlive a kill."""
+    held = ExitStack()
+    try:
+        held.enter_context(filelock.FileLock(path, timeout=0, fallback_to_soft=False))
+    except OSError as error:
+        if isinstance(error, filelock.Timeout):
+            raise
+    return held
+
+
 @dataclass
 class Running:
     job: Job
     lane: Lane
     slot: Slot
     process: subprocess.Popen[bytes]
-    lock: filelock.BaseFileLock
+    lock: ExitStack
 
 
 class Pool:
@@ -99,7 +107,9 @@ class Pool:
     def advance(self, lane: Lane) -> None:
         """Start the lane's next job that has something to do."""
         while not self.caught and (job := next(lane, None)):
-            if job.state != FINISHED:
+            if job.state != FINISHED and (edited := job.plan.edited()):
+                job.state = f"not started: {edited[0]} has changed since the command began"
+            elif job.state != FINISHED:
                 try:
                     return self.start(job, lane)
                 except filelock.Timeout:
@@ -110,10 +120,10 @@ class Pool:
 
     def start(self, job: Job, lane: Lane) -> None:
         job.directory.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(job.directory / "log.lock")  # two sweeps must not share a log
-        lock.acquire(blocking=False)
-        process = job.start(self.free[-1].threads, self.free[-1].gpu, self.prepare)
-        self.running.append(Running(job, lane, self.free.pop(), process, lock))
+        with lock(job.directory / "log.lock") as held:  # two sweeps must not share a log
+            lock(job.directory / "run.lock").close()  # a run can outlive its sweep
+            process = job.start(self.free[-1].threads, self.free[-1].gpu, self.prepare)
+            self.running.append(Running(job, lane, self.free.pop(), process, held.pop_all()))
 
     def reap(self) -> list[Lane]:
         """The lanes whose jobs have ended since the last look."""
@@ -122,7 +132,7 @@ class Pool:
             self.running.remove(run)
             self.free.append(run.slot)
             run.job.end(run.process.returncode, asked_to_stop=bool(self.caught))
-            run.lock.release()
+            run.lock.close()
             self.progress.end(run.job)
         self.progress.show([run.job for run in self.running])
         return [run.lane for run in ended]

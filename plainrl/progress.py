@@ -30,7 +30,7 @@ class Progress:
     def share_done(self, job: Job) -> float:
         follower = self.followers.setdefault(str(job.directory), Follower(job.directory))
         with suppress(*DAMAGE):
-            return min(1.0, follower.step() / float(job.settings["total_timesteps"]))
+            return min(1.0, follower.step() / float(job.plan.settings["total_timesteps"]))
         return 0.0
 
     def show(self, under_way: list[Job]) -> None:

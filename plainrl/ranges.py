@@ -14,6 +14,7 @@ from optuna.distributions import (
 
 from plainrl import flags
 from plainrl.errors import UserError, read_json
+from plainrl.identity import Settings
 
 NUMBER = r"\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?)\s*"
 
@@ -26,28 +27,26 @@ class Range:
     values: list[object]
     scale: str  # linear, log or choice
 
-    def distribution(self, resolved: list[object]) -> BaseDistribution:
+    def distribution(self, resolved: list[Settings]) -> BaseDistribution:
         """`resolved` is what the script made of the values: it knows which settings are counts."""
         if self.scale == "choice":
             return CategoricalDistribution([json.dumps(value) for value in self.values])
-        low, high = resolved
+        low, high = (settings.get(self.name.replace("-", "_")) for settings in resolved)
         if type(low) is int and type(high) is int:
             return IntDistribution(low, high, log=self.scale == "log")
         if isinstance(low, int | float) and isinstance(high, int | float):
             return FloatDistribution(low, high, log=self.scale == "log")
         raise UserError(f"{self.name} is not a number, so list its values between commas")
 
-    def as_flags(self, drawn: object) -> list[str]:
+    def value(self, drawn: object) -> object:
         if isinstance(drawn, float):  # short enough for a label, and still within the range
             low, high = (float(str(value)) for value in self.values)
-            drawn = min(max(float(f"{drawn:.5g}"), low), high)
-        return flags.as_flags(self.name, json.loads(drawn) if isinstance(drawn, str) else drawn)
+            return min(max(float(f"{drawn:.5g}"), low), high)
+        return json.loads(drawn) if isinstance(drawn, str) else drawn
 
 
 def make_range(name: str, given: object) -> Range:
-    if isinstance(given, str) and (
-        match := re.fullmatch(rf"{NUMBER}:{NUMBER}(:\s*log\s*)?", given)
-    ):
+    if match := re.fullmatch(rf"{NUMBER}:{NUMBER}(:\s*log\s*)?", str(given)):
         low, high = float(match[1]), float(match[2])
         if low >= high or (match[3] and low <= 0):
             raise UserError(f"the range {name}={given} must rise, and with log start above 0")

@@ -8,16 +8,18 @@ are left out, and listed.
 
 import argparse
 import math
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from plainrl.errors import Parser, UserError, read_json, require_extra, user_error
+from plainrl.errors import Parser, UserError, read_json, require_extra, user_error, writing
 from plainrl.events import scalar_tags
 from plainrl.groups import form_groups, label_groups, rename, select
-from plainrl.runs import RETURN, Run, read_runs
-from plainrl.tables import ENOUGH_SEEDS, FEW_SEEDS, Comparison
+from plainrl.runs import KEPT, RETURN, Run, read_runs
+from plainrl.tables import ENOUGH_SEEDS, Comparison
 
 PICTURES = ".png", ".pdf", ".svg", ".jpg", ".jpeg", ".tif", ".tiff", ".webp"
+FEW_SEEDS = f"(*) Too few seeds to tell: with under {ENOUGH_SEEDS}, an interval is much too narrow."
 
 
 def parse_args(argv: list[str]) -> argparse.Namespace:
@@ -25,6 +27,7 @@ def parse_args(argv: list[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("paths", nargs="+", type=Path, metavar="DIR", help="runs, or directories that hold some")
     add("--baseline", metavar="WORDS", help="the group to beat: words of its label")
+    add("--comparable", action="store_true", help="give verdicts where environments differ too")
     add("--score", default="eval_return_mean", metavar="KEY", help="in result.json (%(default)s)")
     reach = "give the steps and minutes until the curve rises to this score"
     add("--reach", action="append", default=[], metavar="[TASK=]SCORE", help=reach)
@@ -43,6 +46,8 @@ def parse_args(argv: list[str]) -> argparse.Namespace:
         raise UserError(f"--plot {args.plot} must end in one of {', '.join(PICTURES)}")
     if args.csv and args.csv.suffix.lower() == ".json":  # a slip would overwrite results
         raise UserError(f"--csv {args.csv} must not be a JSON file")
+    if args.marks and not args.plot:
+        raise UserError("--marks needs --plot")
     return args
 
 
@@ -71,11 +76,16 @@ def read_scales(path: Path, tasks: list[str]) -> dict[str, list[float]]:
     return scales
 
 
-def read_marks(path: Path) -> dict[str, dict[str, float]]:
+def read_marks(path: Path, tasks: list[str]) -> dict[str, dict[str, float]]:
     marks: dict[str, Any] = read_json(path)
     for task, scores in marks.items():
         if not isinstance(scores, dict) or not all(map(is_number, scores.values())):
             raise UserError(f'{path}: "{task}" must hold numbers by name, as in {{"human": 30.5}}')
+    # One file may serve many reports, so other tasks are only wrong if they look like slips.
+    others, unmarked = marks.keys() - set(tasks), [task for task in tasks if task not in marks]
+    for task in unmarked:
+        for slip in get_close_matches(task, others, cutoff=0 if unmarked == tasks else 0.75):
+            raise UserError(f'{path} has marks for "{slip}", but the runs are of "{task}"')
     return marks
 
 
@@ -85,6 +95,8 @@ def check_names(args: argparse.Namespace, runs: list[Run]) -> None:
         keys = {key for run in runs for key in run.result if run.number(key) is not None}
         raise UserError(f"--score {args.score} is not one of {', '.join(sorted(keys))}")
     if (args.plot or args.reach) and not any(run.curve.size for run in runs):
+        if args.tag == KEPT:
+            raise UserError(f"--tag {KEPT} needs the scores that `plainrl evaluate` makes")
         tags = ", ".join(sorted(scalar_tags(Path(runs[0].place)))) or RETURN
         raise UserError(f"no run has logged --tag {args.tag}; the first has {tags}")
 
@@ -106,9 +118,10 @@ def main(argv: list[str]) -> int:
     args = parse_args(argv)
     if args.plot:
         require_extra("plot")
-    marks = read_marks(args.marks) if args.marks else {}
     runs, left_out = gather(args)
     check_names(args, runs)
+    tasks = list(dict.fromkeys(run.task for run in runs))
+    marks = read_marks(args.marks, tasks) if args.marks else {}
 
     groups, duplicates = form_groups(runs)
     unsaid = label_groups(groups)
@@ -116,32 +129,34 @@ def main(argv: list[str]) -> int:
         rename(groups, select(groups, words, "--label"), name)
     baseline = select(groups, args.baseline, "--baseline") if args.baseline else []
     groups.sort(key=lambda group: group not in baseline)
-    tasks = list(dict.fromkeys(run.task for run in runs))
-    comparison = Comparison(groups, args.score, baseline, read_goals(args.reach, tasks))
+    by_task = {task: group for group in baseline for task in group.tasks}
+    goals = read_goals(args.reach, tasks)
+    comparison = Comparison(groups, args.score, by_task, goals, args.comparable)
 
     parts = [comparison.task_table(task) for task in tasks]
     if args.normalize:
         parts.append(comparison.aggregate_table(read_scales(args.normalize, tasks)))
-    if any(
-        len(group.scores(task, args.score)) < ENOUGH_SEEDS
-        for group in groups
-        for task in group.tasks
-    ):
+    seeds = (len(group.scores(task, args.score)) for group in groups for task in group.tasks)
+    if min(seeds) < ENOUGH_SEEDS:
         parts.append(FEW_SEEDS)
     if unsaid:
         parts.append(f"Where a label does not say otherwise: {' '.join(unsaid)}")
+    if args.plot or args.reach:
+        left_out += [
+            f"{run.place}: its curve, for it has none" for run in runs if not run.curve.size
+        ]
+    if others := marks.keys() - set(tasks):
+        left_out.append(f"the marks for {', '.join(sorted(others))}, which have no runs")
     if left_out or duplicates:
         parts.append("\n- ".join(["## Left out\n", *left_out, *duplicates]))
 
     if args.csv:
-        with user_error(f"cannot write --csv {args.csv}", OSError):
-            args.csv.parent.mkdir(parents=True, exist_ok=True)
+        with writing(args.csv):
             comparison.write_csv(args.csv)
     if args.plot:
         from plainrl import figure
 
-        with user_error(f"cannot write --plot {args.plot}", OSError):
-            args.plot.parent.mkdir(parents=True, exist_ok=True)
+        with writing(args.plot):
             figure.save(groups, args.x, args.tag, marks, args.plot)
     print("\n\n".join(parts))  # last, so that `| head` does not cost the files
     return 0

@@ -2,26 +2,25 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from environments.adapters import without_secrets
 from plainrl.errors import UserError, read_json, user_error
-from plainrl.events import read_scalars
-from plainrl.stats import Array
-
-Settings = dict[str, Any]
+from plainrl.events import Array, read_scalars
+from plainrl.identity import Invocation, Settings, imports_of, traits_of, world_of
 
 RETURN = "charts/episodic_return"
+KEPT = "eval/checkpoints"  # the curve that `plainrl evaluate` makes
+SCORES = "checkpoints/scores.json"  # where it keeps that
 POINTS = 50  # in a curve
-# Settings that say where and how a run is carried out, and change neither its policy nor its score.
-INCIDENTAL = """device num_threads log_dir run_dir resume auto_resume evaluate config preset
-    max_minutes checkpoint_minutes capture_video track wandb_project_name wandb_entity
-    initial_peers host_maddrs announce_maddrs"""
 DAMAGE = OSError, ValueError, LookupError, TypeError, AttributeError, DecodeError
 
 
@@ -30,7 +29,7 @@ class Run:
     place: str  # its directory, or a file and its number there
     config: Settings
     result: dict[str, Any]
-    invocations: list[dict[str, Any]]  # none, for a run from before run.json
+    invocations: list[Invocation]  # none, for a run from before run.json
     curve: Array  # rows of (step, minutes, value)
     finished: bool
 
@@ -40,20 +39,18 @@ class Run:
         self.name = str(self.config["exp_name"])
         self.seed = int(self.config["seed"])
         self.steps = self.number("swarm_steps") or self.number("steps")
-        # A run that was resumed after an edit was trained by both versions.
-        versions = dict.fromkeys(call["script_sha256"][:8] for call in self.invocations)
-        self.code = "+".join(versions) or "unknown"
-        self.script = str(self.invocations[0]["script"]) if self.invocations else "unknown"
-        self.files = dict(self.invocations[-1].get("files", {})) if self.invocations else {}
-        self.ranks = int(self.invocations[-1].get("ranks", 1)) if self.invocations else None
+        *earlier, last = self.invocations or [{}]
+        calls = [*earlier, last | {"settings": self.config}]
+        self.script = str(calls[0].get("script", "unknown"))
+        self.traits, self.imports = traits_of(calls), imports_of(calls, self.task)
+        self.world = world_of(calls[-1], self.task)
+        # Secret values tell groups apart as any others do, but nobody gets to see them.
+        public = [call | {"settings": without_secrets(call.get("settings", {}))} for call in calls]
+        self.shown = traits_of(public)
 
     def number(self, key: str) -> float | None:
         value = self.result.get(key)
         return value if isinstance(value, int | float) and math.isfinite(value) else None
-
-
-def essential(config: Settings) -> Settings:
-    return {name: value for name, value in config.items() if name not in INCIDENTAL.split()}
 
 
 def is_finished(config: Settings, result: dict[str, Any]) -> bool:
@@ -79,12 +76,34 @@ def averaged(points: Array) -> Array:
     return np.reshape([points[parts == part].mean(axis=0) for part in np.unique(parts)], (-1, 3))
 
 
+def read_invocations(directory: Path) -> list[Invocation]:
+    path = directory / "run.json"
+    return list(read_json(path)["invocations"]) if path.exists() else []
+
+
+def kept_checkpoints(directory: Path) -> list[Path]:
+    kept = (file.parent for file in directory.glob("checkpoints/*/checkpoint.pt"))
+    return sorted((x for x in kept if x.name.isdecimal()), key=lambda x: int(x.name))
+
+
+def read_scores(directory: Path, clock: Array) -> Array:
+    """The curve of the kept checkpoints. It is empty if the run has kept more since."""
+    scores = read_json(directory / SCORES, list) if (directory / SCORES).exists() else []
+    if {x["steps"] for x in scores} < {int(kept.name) for kept in kept_checkpoints(directory)}:
+        scores = []
+    steps, minutes, _ = np.vstack([np.zeros(3), clock]).T
+    rows = [
+        (x["steps"], np.interp(x["steps"], steps, minutes), x["eval_return_mean"]) for x in scores
+    ]
+    return np.reshape(rows, (-1, 3))
+
+
 def read_directory(directory: Path, tag: str = RETURN) -> Run:
     config, result = read_json(directory / "config.json"), read_result(directory)
-    trace = directory / "run.json"
-    invocations = read_json(trace)["invocations"] if trace.exists() else []
     scalars = read_scalars(directory, {tag, "charts/SPS", "swarm/steps"})
-    points = scalars.get(tag, np.empty((0, 3))).copy()
+    clock, points = (scalars.get(name, np.empty((0, 3))).copy() for name in ("charts/SPS", tag))
+    if tag == KEPT:
+        points = read_scores(directory, clock)
     if "swarm/steps" in scalars:  # count all peers' steps
         own, _, total = scalars["swarm/steps"].T
         total, first = np.unique(total, return_index=True)  # where each round ended
@@ -92,9 +111,9 @@ def read_directory(directory: Path, tag: str = RETURN) -> Run:
             points[:, 0] = np.interp(points[:, 0], own[first], total)
 
     # A run that is being extended still has the result of its first, shorter self.
-    logged = scalars["charts/SPS"][-1, 0] if "charts/SPS" in scalars else 0
-    finished = is_finished(config, result) and logged <= result["steps"]
-    return Run(str(directory), config, result, invocations, averaged(points), bool(finished))
+    finished = is_finished(config, result) and bool(clock[:, 0].max(initial=0) <= result["steps"])
+    invocations = read_invocations(directory)
+    return Run(str(directory), config, result, invocations, averaged(points), finished)
 
 
 def read_record(place: str, record: dict[str, Any], tag: str) -> Run:
@@ -105,10 +124,15 @@ def read_record(place: str, record: dict[str, Any], tag: str) -> Run:
     return Run(place, config, result, invocations, curve, is_finished(config, result))
 
 
-def run_directories(root: Path, visited: set[Path]) -> Iterator[Path]:
-    """Each one once, however many paths and links lead to it."""
-    for folder, folders, files in os.walk(root, followlinks=True):
-        if (real := Path(folder).resolve()) in visited:
+def run_directories(roots: list[Path]) -> Iterator[Path]:
+    """Each one once, however many paths and links lead to it. A kept checkpoint is no run."""
+    for missing in (root for root in roots if not root.exists()):
+        raise UserError(f"{missing} does not exist")
+    visited = set()
+    for folder, folders, files in chain(*(os.walk(root, followlinks=True) for root in roots)):
+        real = Path(folder).resolve()
+        is_kept = real.parent.name == "checkpoints" and (real.parents[1] / "run.json").exists()
+        if real in visited or is_kept:
             folders.clear()
             continue
         visited.add(real)
@@ -117,28 +141,24 @@ def run_directories(root: Path, visited: set[Path]) -> Iterator[Path]:
             yield Path(folder)
 
 
-def read_runs(paths: Iterable[Path], tag: str = RETURN) -> tuple[list[Run], list[str]]:
+def read_runs(paths: list[Path], tag: str = RETURN) -> tuple[list[Run], list[str]]:
     """The runs in or under these paths, and a line for each that cannot be read."""
     runs, unreadable = [], []
-    visited: set[Path] = set()
-    sources: dict[str, Any] = {}
-    for path in paths:
-        if not path.exists():
-            raise UserError(f"{path} does not exist")
-        if path.is_dir():
-            sources |= {str(found): found for found in run_directories(path, visited)}
-            continue
-        try:
-            sources |= {f"{path}#{i}": record for i, record in enumerate(read_json(path, list), 1)}
-        except UserError as error:
-            unreadable.append(f"{path}: unreadable: {error}")
-    for place, source in sources.items():
+
+    @contextmanager
+    def reading(place: object) -> Iterator[None]:
         try:
             with user_error("a file is damaged, or lacks a key", *DAMAGE):
-                if isinstance(source, Path):
-                    runs.append(read_directory(source, tag))
-                else:
-                    runs.append(read_record(place, source, tag))
+                yield
         except UserError as error:
             unreadable.append(f"{place}: unreadable: {error}")
+
+    for directory in run_directories(paths):
+        with reading(directory):
+            runs.append(read_directory(directory, tag))
+    for path in dict.fromkeys(path for path in paths if not path.is_dir()):
+        with reading(path):
+            for number, record in enumerate(read_json(path, list), 1):
+                with reading(place := f"{path}#{number}"):
+                    runs.append(read_record(place, record, tag))
     return runs, unreadable

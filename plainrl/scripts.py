@@ -2,39 +2,25 @@
 
 import argparse
 import hashlib
+import itertools
 import json
-import os
 import re
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
-from plainrl.errors import UserError, one_line, read_json, user_error
-from plainrl.jobs import Job, environment
-from plainrl.runs import Settings, essential
+from plainrl.errors import UserError, one_line, read_json, user_error, write_whole
+from plainrl.identity import Settings, digest, essential
+from plainrl.importing import bundled
+from plainrl.jobs import Job, Plan, environment
 
-BUNDLED = "ppo_atari", "ppo_atari_hivemind", "bdq_bipedal", "trpo_mpi", "dqn_factory"
-# Finds this package even in a clone that is not installed, and nothing else beside it.
+# Finds this package even in a clone that is not installed, but never before the script's modules.
 PROBE = """import pathlib, sys
 sys.path.append(sys.argv[1])
 from plainrl import probe
 sys.path.pop()
 probe.main(pathlib.Path(sys.argv[2]))"""
-
-
-def bundled(name: str) -> Path | None:
-    """Where one of the five scripts is installed, given its file's or its command's name."""
-    module = name.removesuffix(".py").replace("-", "_")
-    spec = find_spec(module) if module in BUNDLED else None
-    return Path(spec.origin) if spec and spec.origin else None
-
-
-def digest(content: object) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:10]
 
 
 def slug(text: str) -> str:
@@ -53,19 +39,9 @@ class Snapshot:
     def copy(self, log_dir: Path) -> Path:
         """Under its own name, which a script gives to its runs."""
         copy = log_dir / ".snapshots" / self.sha256[:10] / self.path.name
-        with user_error(f"cannot write to --log-dir {log_dir}", OSError):
-            if not copy.exists() or copy.read_bytes() != self.content:
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                partial = copy.with_suffix(f".{os.getpid()}")
-                partial.write_bytes(self.content)
-                partial.replace(copy)
+        if not copy.is_file() or copy.read_bytes() != self.content:
+            write_whole(copy, self.content)
         return copy
-
-
-@dataclass
-class Checked:
-    settings: list[Settings]  # what each list of flags comes to
-    gpus: list[str]  # that the runs may use; none if they train on the CPU
 
 
 class Script:
@@ -74,6 +50,7 @@ class Script:
         self.source = Snapshot(installed or path)
         self.home = Path.cwd() if installed else path.resolve().parent  # of what it imports
         self.configs: dict[str, Snapshot] = {}
+        self.gpus: list[str] = []  # that its runs may use; none if they train on the CPU
 
     def pinned(self, flags: list[str], log_dir: Path) -> list[str]:
         """The flags, with a --config file swapped for its snapshot."""
@@ -86,8 +63,8 @@ class Script:
             self.configs[found.config] = Snapshot(Path(found.config))
         return ["--config", str(self.configs[found.config].copy(log_dir)), *others]
 
-    def check(self, to_parse: list[list[str]], to_rehearse: list[list[str]]) -> Checked:
-        """Have the script itself judge these flags. A mistake raises, and leaves no file."""
+    def check(self, to_parse: list[list[str]], to_rehearse: list[list[str]]) -> list[Plan]:
+        """What each list of flags comes to, by the script itself. A mistake leaves no file."""
         with tempfile.TemporaryDirectory() as folder:
             scratch = Path(folder)
             lists = [[self.pinned(flags, scratch) for flags in x] for x in (to_parse, to_rehearse)]
@@ -97,26 +74,32 @@ class Script:
                 [sys.executable, "-P", "-c", PROBE, Path(__file__).parents[1], exchange],
                 env=environment(self.home) | {"WANDB_MODE": "disabled", "PYTHONUTF8": "1"},
                 stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.PIPE,
+                capture_output=True,
             )
             if process.returncode:
                 last = one_line("".join(process.stderr.decode(errors="replace").splitlines()[-1:]))
                 status = f"status {process.returncode}"
                 raise UserError(f"{self.source.path} crashed as it set up, with {status}: {last}")
-            reply: dict[str, Any] = read_json(exchange)
-            if error := reply.get("error"):
+            if error := (reply := read_json(exchange)).get("error"):
                 for file in (self.source, *self.configs.values()):
                     error = error.replace(str(file.copy(scratch)), str(file.path))
                 raise UserError(error)
-        return Checked(reply["settings"], reply["gpus"])
+        self.gpus = self.gpus or reply["gpus"]
+        return [Plan(**plan) for plan in reply["plans"]]
 
-    def identity(self, settings: Settings) -> str:
-        """The same for two runs only if their code and settings are, the seed apart."""
-        return digest([self.source.sha256, essential(settings) | {"seed": None}])
+    def identity(self, settings: Settings, files: object) -> str:
+        """The same for two runs only if their script, settings and files are, the seed apart."""
+        return digest([self.source.sha256, essential(settings) | {"seed": None}, files])
 
-    def job(self, log_dir: Path, flags: list[str], settings: Settings, seed: int) -> Job:
-        parts = slug(settings["env_id"]), slug(settings["exp_name"]), self.identity(settings)
-        directory = log_dir / "__".join([*parts, str(seed)])
+    def job(self, log_dir: Path, flags: list[str], plan: Plan, seed: int) -> Job:
+        """In the directory of an earlier run that imported the same code, or else in a new one.
+
+        The name alone cannot tell: which modules a rehearsal imports depends on the whole grid.
+        """
+        parts = slug(plan.settings["env_id"]), slug(plan.settings["exp_name"])
+        stem = "__".join([*parts, self.identity(plan.settings, plan.files)])
+        earlier = filter(plan.has_made, sorted(log_dir.glob(f"{stem}*__{seed}")))
+        new = (log_dir / f"{stem}{digest([plan.code, n])[:6]}__{seed}" for n in itertools.count())
+        directory = next(x for x in itertools.chain(earlier, new) if not plan.differences(x))
         flags = [*self.pinned(flags, log_dir), "--seed", str(seed)]
-        return Job(directory, self.source.copy(log_dir), self.home, flags, settings)
+        return Job(directory, self.source.copy(log_dir), self.home, flags, plan)

@@ -2,9 +2,8 @@
 
 import argparse
 import math
-import shlex
-from collections import Counter
-from statistics import fmean
+from dataclasses import replace
+from statistics import fmean, median
 from typing import Any
 from urllib.parse import quote
 
@@ -13,76 +12,108 @@ from optuna.trial import FrozenTrial, TrialState
 
 from plainrl import flags
 from plainrl.errors import UserError, user_error
-from plainrl.jobs import FINISHED, Job
+from plainrl.identity import digest
+from plainrl.jobs import FINISHED, Job, Plan
 from plainrl.pool import Lane, Pool, share_out
 from plainrl.progress import Progress
 from plainrl.ranges import read_ranges
 from plainrl.runs import read_result
-from plainrl.scripts import Script, digest
+from plainrl.scripts import Script
 from plainrl.tables import markdown, rounded
 
 RANDOM_TRIALS = 10  # before the sampler learns from the scores
 UNPRUNED_TRIALS = 3  # that are completed before any is stopped early
 LISTED_TRIALS = 5
+REDRAWS = 10_000  # that find nothing new, before the ranges count as used up
 
 
 class Search:
+    """A trial that failed or was stopped stays RUNNING. The sampler then steers clear of it, and
+    the next command tries it again."""
+
     def __init__(self, args: argparse.Namespace) -> None:
         """Has the script check the ends of each range, and every choice. It writes nothing."""
         self.args, self.script = args, Script(args.script)
         self.ranges = read_ranges(args.ranges, args.range)
-        ends = [args.flags + flags.as_flags(r.name, x) for r in self.ranges for x in r.values]
-        checked = self.script.check([args.flags, *ends], [args.flags])
-        (self.untuned, *at_ends), self.gpus = checked.settings, checked.gpus
-        if self.untuned["max_minutes"]:
+        ends = [(r, x) for r in self.ranges for x in r.values]
+        words = [args.flags, *(args.flags + flags.as_flags({r.name: x}) for r, x in ends)]
+        self.untuned, *plans = self.script.check(words, words)
+        self.at_ends = {(r.name, str(x)): plan for (r, x), plan in zip(ends, plans, strict=True)}
+        if self.untuned.settings["max_minutes"]:
             raise UserError("--max-minutes leaves a trial unfinished; lower --total-timesteps")
-        if args.score.startswith("eval_") and not self.untuned["eval_episodes"]:
+        if args.score.startswith("eval_") and not self.untuned.settings["eval_episodes"]:
             raise UserError(f"--score {args.score} needs --eval-episodes of 1 or more")
-        settings = iter(at_ends)
         self.distributions = {
-            r.name: r.distribution([next(settings).get(r.name.replace("-", "_")) for _ in r.values])
+            r.name: r.distribution([self.at_ends[r.name, str(x)].settings for x in r.values])
             for r in self.ranges
         }
+        self.failed: list[str] = []
+        self.waiting: list[Job] = []  # held up by something other than their settings
+        self.is_used_up = False
 
     def open_study(self) -> optuna.Study:
         """Its name holds all that a score depends on, so that a change starts another study."""
         args, path = self.args, self.args.log_dir / "study.db"
+        plans = self.untuned, *self.at_ends.values()
+        made_of = [self.script.identity(plan.settings, plan.files) for plan in plans]
         ranges = [vars(r) for r in self.ranges]
-        key = digest([self.script.identity(self.untuned), ranges, args.seeds, args.score])
-        name = f"{self.untuned['exp_name']}-{key}"
+        key = digest([made_of, self.untuned.code, ranges, args.seeds, args.score])
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         with user_error(f"cannot open the study in {path}", Exception):
             study = optuna.create_study(
                 storage=f"sqlite:///{quote(str(path))}",
-                study_name=name,
+                study_name=f"{self.untuned.settings['exp_name']}-{key}",
                 direction="maximize",
-                pruner=optuna.pruners.MedianPruner(n_startup_trials=UNPRUNED_TRIALS),
                 load_if_exists=True,
             )
         # Seeded by the count, or a continued search would draw its first trials again.
         study.sampler = optuna.samplers.TPESampler(
             seed=len(study.trials), n_startup_trials=RANDOM_TRIALS, constant_liar=True
         )
-        # Optuna cannot take up an interrupted trial. A new one with its settings finds its runs.
+        # Optuna cannot take up a trial again. A new one with its settings finds its runs.
         for trial in study.get_trials(states=[TrialState.RUNNING]):
             study.enqueue_trial(trial.params)
             study.tell(trial.number, state=TrialState.FAIL)
         return study
 
-    def trials(self) -> list[FrozenTrial]:
-        return self.study.get_trials(states=[TrialState.COMPLETE, TrialState.PRUNED])
+    def trials(self, *states: TrialState) -> list[FrozenTrial]:
+        return self.study.get_trials(deepcopy=False, states=states)
 
     def trials_left(self) -> int:
-        return max(0, int(self.args.trials) - len(self.trials()))
+        ended = self.trials(TrialState.COMPLETE, TrialState.PRUNED)
+        return max(0, int(self.args.trials) - len(ended))
 
-    def flags_of(self, params: dict[str, Any]) -> list[str]:
-        return [word for r in self.ranges for word in r.as_flags(params[r.name])]
+    def values(self, params: dict[str, Any]) -> dict[str, object]:
+        return {r.name: r.value(params[r.name]) for r in self.ranges}
 
-    def job(self, drawn: list[str], seed: int) -> Job:
-        settings = self.untuned | {"drawn": drawn}  # enough to name its directory
-        job = self.script.job(self.args.log_dir / "trials", self.args.flags + drawn, settings, seed)
-        job.note = shlex.join(drawn)
-        return job
+    def plan(self, values: dict[str, object]) -> Plan:
+        """Its settings are enough to name a directory, and hold those of a chosen --config."""
+        plan = replace(self.untuned, settings=self.untuned.settings | {"drawn": values})
+        for name, value in values.items():
+            if end := self.at_ends.get((name, str(value))):
+                plan.settings[f"with {name}"] = self.script.identity(end.settings, end.files)
+                plan.watched = plan.watched | end.watched
+                plan.files = {k: x for k, x in plan.files.items() if end.files.get(k) == x}
+        return plan
+
+    def ask(self) -> optuna.Trial | None:
+        """A trial whose settings are new. The sampler repeats itself, and chance then steps in."""
+        others = self.trials(TrialState.COMPLETE, TrialState.PRUNED, TrialState.RUNNING)
+        tried = {str(self.values(other.params)) for other in others}
+        trial = self.study.ask(self.distributions)
+        if str(self.values(trial.params)) not in tried:
+            return trial
+        repeat = self.study.tell(trial, state=TrialState.FAIL)
+        draw = optuna.samplers.RandomSampler(seed=trial.number).sample_independent
+        for _ in range(REDRAWS):
+            params = {
+                name: draw(self.study, repeat, name, x) for name, x in self.distributions.items()
+            }
+            if str(self.values(params)) not in tried:
+                self.study.enqueue_trial(params)
+                return self.ask()
+        self.is_used_up = True
+        return None
 
     def score(self, job: Job) -> float:
         """Not a number if the run has none, as when no episode ended."""
@@ -92,57 +123,62 @@ class Search:
             raise UserError(f"--score {key} is not one of {', '.join(numbers)}")
         return math.nan if (score := numbers[key]) is None else float(score)
 
-    def trial(self, progress: Progress) -> Lane:
-        """It stops after a seed if it lags the median of the completed trials at that point."""
-        trial = self.study.ask(self.distributions)
-        drawn, scores = self.flags_of(trial.params), []
-        for seeds_done, seed in enumerate(self.args.seeds, 1):
-            yield (job := self.job(drawn, seed))
+    def lags(self, scores: list[float]) -> bool:
+        """Optuna's median pruner would judge the best mean so far, and not the latest."""
+        others = [x.intermediate_values[len(scores)] for x in self.trials(TrialState.COMPLETE)]
+        return len(others) >= UNPRUNED_TRIALS and fmean(scores) < median(others)
+
+    def train(self, trial: optuna.Trial, progress: Progress) -> Lane:
+        values, scores = self.values(trial.params), []
+        words, plan = self.args.flags + flags.as_flags(values), self.plan(values)
+        for seed in self.args.seeds:
+            job = self.script.job(self.args.log_dir / "trials", words, plan, seed)
+            job.note = flags.shown(values)
+            yield job
             if job.state != FINISHED and not job.state.startswith("failed"):
-                return  # it was stopped from outside, and the next command takes it up
-            scores.append(self.score(job) if job.state == FINISHED else math.nan)
-            if math.isnan(scores[-1]):
-                trial.set_user_attr("failure", f"{job}{' with no score' * (job.state == FINISHED)}")
-            else:
-                trial.report(fmean(scores), seeds_done)
-            seeds_left = len(self.args.seeds) - seeds_done
-            if math.isnan(scores[-1]) or (seeds_left and trial.should_prune()):
-                progress.runs -= seeds_left
-                # A failure too: the sampler steers clear of pruned trials, and ignores failed ones.
+                return self.waiting.append(job)
+            if job.state != FINISHED or math.isnan(score := self.score(job)):
+                return self.failed.append(f"{job}{' with no score' * (job.state == FINISHED)}")
+            scores.append(score)
+            trial.report(fmean(scores), len(scores))
+            if len(scores) < len(self.args.seeds) and self.lags(scores):
                 self.study.tell(trial, state=TrialState.PRUNED)
                 return
         self.study.tell(trial, fmean(scores))
-        progress.say(f"trial {trial.number} scored {rounded(fmean(scores))}: {shlex.join(drawn)}")
+        progress.say(f"trial {trial.number} scored {rounded(fmean(scores))}: {job.note}")
+
+    def lane(self, progress: Progress) -> Lane:
+        runs = 0
+        if not self.is_used_up and not self.waiting and (trial := self.ask()):
+            for job in self.train(trial, progress):
+                runs += 1
+                yield job
+        progress.runs -= len(self.args.seeds) - runs
 
     def run(self) -> int:
         """Returns the signal that stopped it, or 0."""
         self.study = self.open_study()
         left = self.trials_left()
         progress = Progress(left * len(self.args.seeds))
-        slots = share_out(self.args.jobs, left, self.gpus, self.untuned)
-        return Pool(slots, progress).run(self.trial(progress) for _ in range(left))
+        slots = share_out(self.args.jobs, left, self.script.gpus, self.untuned.settings)
+        return Pool(slots, progress).run(self.lane(progress) for _ in range(left))
 
     def ranked(self) -> list[FrozenTrial]:
-        completed = self.study.get_trials(states=[TrialState.COMPLETE])
-        if not completed:
-            raise UserError(f"every trial failed, as in {self.trials()[0].user_attrs['failure']}")
+        if not (completed := self.trials(TrialState.COMPLETE)):
+            raise UserError(f"every trial failed, as in {self.failed[0]}")
         return sorted(completed, key=lambda trial: -trial.values[0])
 
-    def winner(self) -> list[str]:
-        return self.flags_of(self.ranked()[0].params)
-
     def table(self) -> str:
+        ranked, early = self.ranked(), self.trials(TrialState.PRUNED)
         rows = [
             {
                 "trial": str(trial.number),
                 "score in the search": rounded(trial.values[0]),
-                "settings": shlex.join(self.flags_of(trial.params)),
+                "settings": flags.shown(self.values(trial.params)),
             }
-            for trial in self.ranked()[:LISTED_TRIALS]
+            for trial in ranked[:LISTED_TRIALS]
         ]
-        failures = [t.user_attrs["failure"] for t in self.trials() if "failure" in t.user_attrs]
-        states = Counter(trial.state for trial in self.trials())
-        early = states[TrialState.PRUNED] - len(failures)
-        counts = f"{states[TrialState.COMPLETE]} completed, {early} stopped early"
-        title = f"## The best trials: {counts}, {len(failures)} failed"
-        return "\n".join([title, "", markdown(rows), *(f"\n- {line}" for line in failures)])
+        counts = f"{len(ranked)} completed, {len(early)} stopped early, {len(self.failed)} failed"
+        notes = [f"- {line}; the same command tries it again" for line in self.failed]
+        notes += ["The ranges hold no other settings."] * self.is_used_up
+        return "\n\n".join([f"## The best trials: {counts}", markdown(rows), *notes])

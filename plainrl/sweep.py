@@ -7,6 +7,7 @@ The same command again skips the runs that finished, and resumes the others.
 
 import argparse
 import itertools
+import math
 import re
 import shlex
 from pathlib import Path
@@ -18,7 +19,9 @@ from plainrl.pool import Pool, share_out
 from plainrl.progress import Progress
 from plainrl.scripts import Script
 
-Point = tuple[list[str], ...]  # of the grid: the flags for one value of each --set
+Point = dict[str, object]  # of the grid: one value of each --set
+
+MOST_POINTS = 1000
 
 
 def minutes(text: str) -> float:
@@ -61,40 +64,43 @@ def parse_args(argv: list[str]) -> argparse.Namespace:
 
 
 def make_grid(sets: list[str]) -> list[Point]:
-    axes: dict[str, list[list[str]]] = {}
+    axes: dict[str, list[object]] = {}
     for text in sets:
         name, values = flags.split_name(text, "--set")
-        axes.setdefault(name, []).extend(
-            flags.as_flags(name, x) for x in flags.split_values(values)
-        )
-    return list(itertools.product(*axes.values()))
+        axes.setdefault(name, []).extend(flags.split_values(values))
+    if (size := math.prod(map(len, axes.values()))) > MOST_POINTS:
+        raise UserError(f"--set makes {size:,} points, over {MOST_POINTS:,}; try plainrl tune")
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
 
 def covering(grid: list[Point]) -> list[Point]:
     """A few points that between them have every value."""
-    first_with = {tuple(value): point for point in reversed(grid) for value in point}
+    first_with = {str(value): point for point in reversed(grid) for value in point.items()}
     return [point for point in grid if point in first_with.values()] or grid
 
 
-def plan(args: argparse.Namespace) -> tuple[list[Job], list[str]]:
+def make_jobs(args: argparse.Namespace) -> tuple[list[Job], list[str]]:
     """Every run of the grid, once all their flags have been checked, and the GPUs for them."""
     grid = make_grid(args.set)
     scripts = [Script(path) for path in args.scripts]
-
-    def words(point: Point) -> list[str]:
-        return [*args.flags, *itertools.chain(*point)]
-
+    words = [args.flags + flags.as_flags(point) for point in grid]
     here = ["--device", "cpu"] if args.slurm else []  # a login node has no GPU
-    to_rehearse = [words(point) + here for point in covering(grid)]
-    checks = [script.check([words(point) for point in grid], to_rehearse) for script in scripts]
+    to_rehearse = [args.flags + flags.as_flags(point) + here for point in covering(grid)]
+    plans = {script: script.check(words, to_rehearse) for script in scripts}
     jobs: dict[Path, Job] = {}
-    for seed in args.seeds:  # outermost, so that a sweep that is cut short has some of each
-        for script, checked in zip(scripts, checks, strict=True):
-            for point, settings in zip(grid, checked.settings, strict=True):
-                job = script.job(args.log_dir, words(point), settings, seed)
-                job.note = shlex.join(itertools.chain(*point))
-                jobs.setdefault(job.directory, job)
-    return list(jobs.values()), max((checked.gpus for checked in checks), key=len)
+    # Seeds are outermost, so that a sweep that is cut short has some runs of each point.
+    for seed, script, i in itertools.product(args.seeds, scripts, range(len(grid))):
+        job = script.job(args.log_dir, words[i], plans[script][i], seed)
+        job.note = flags.shown(grid[i])
+        jobs.setdefault(job.directory, job)
+    return list(jobs.values()), max((script.gpus for script in scripts), key=len)
+
+
+def run_here(jobs: list[Job], at_a_time: int | None, gpus: list[str]) -> int:
+    """Returns the signal that stopped them, or 0."""
+    to_do = [job for job in jobs if job.state != FINISHED]
+    slots = share_out(at_a_time, len(to_do), gpus, jobs[0].plan.settings)
+    return Pool(slots, Progress(len(to_do))).run(iter([job]) for job in to_do)
 
 
 def summarise(jobs: list[Job], earlier: int, log_dir: Path) -> None:
@@ -116,14 +122,13 @@ def main(argv: list[str]) -> int:
         from plainrl import slurm
 
         slurm.require_slurm(args)
-    jobs, gpus = plan(args)
+    jobs, gpus = make_jobs(args)
     to_do = [job for job in jobs if job.state != FINISHED]
     if args.slurm:
         array = slurm.Array(to_do, args)
         signal = 0 if args.detach else array.wait()
     else:
-        slots = share_out(args.jobs, len(to_do), gpus, jobs[0].settings)
-        signal = Pool(slots, Progress(len(to_do))).run(iter([job]) for job in to_do)
+        signal = run_here(jobs, args.jobs, gpus)
     summarise(jobs, len(jobs) - len(to_do), args.log_dir)
     if signal:
         return 128 + signal

@@ -5,29 +5,29 @@ import io
 import json
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, median, stdev
+from typing import Any
 
 import numpy as np
+from tabulate import tabulate
 
+from environments.adapters import without_secrets
 from plainrl import stats
+from plainrl.events import Array
 from plainrl.groups import Group
+from plainrl.identity import conflicts
 from plainrl.runs import Run
-from plainrl.stats import Array
 
 ENOUGH_SEEDS = 5
 LISTED_SEEDS = 10
-FEW_SEEDS = f"(*) Too few seeds to tell: with under {ENOUGH_SEEDS}, an interval is much too narrow."
 
 
 def markdown(rows: list[dict[str, str]]) -> str:
-    """Padded, so that it can be read in a terminal too."""
-    cells = [list(rows[0]), *(list(row.values()) for row in rows)]
-    cells = [[" ".join(cell.split()).replace("|", r"\|") for cell in row] for row in cells]
-    widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells)
+    cells = [[" ".join(x.split()).replace("|", r"\|") for x in row.values()] for row in rows]
+    return tabulate(cells, list(rows[0]), "github", disable_numparse=True)
 
 
 def rounded(value: float) -> str:
@@ -41,19 +41,14 @@ def spread(scores: Array) -> str:
     return f"{mean} ± {stdev(scores.tolist()):.{'1f' if abs(float(mean)) >= 10 else '2g'}}"
 
 
-def interval(estimate: stats.Estimate, *tasks: Array, digits: int | None = None) -> str:
-    value, low, high = (f"{x:.{digits}f}" if digits else rounded(x) for x in estimate)
-    seeds = min(map(len, tasks))
-    text = f"{value} [{low}, {high}]" if seeds > 1 else value
-    return text if seeds >= ENOUGH_SEEDS else f"{text} *"
-
-
-def improvement(ours: list[Array], theirs: list[Array]) -> str:
-    if not all(map(len, ours + theirs)):
+def estimate(statistic: Callable[..., Any], *samples: Array, digits: int | None = None) -> str:
+    """With its interval, and a star if that is from too few seeds."""
+    if not (seeds := min(map(len, samples))):
         return "none"
-    estimate = stats.bootstrap(stats.probability_of_improvement, ours, theirs)
-    text = interval(estimate, *ours, *theirs, digits=2)
-    return f"{text} {stats.verdict(ours, theirs)}"
+    numbers = statistic(*samples), *(stats.interval(statistic, *samples) if seeds > 1 else ())
+    value, *ends = (f"{x:.{digits}f}" if digits else rounded(x) for x in numbers)
+    text = f"{value} [{', '.join(ends)}]" if ends else value
+    return text if seeds >= ENOUGH_SEEDS else f"{text} *"
 
 
 def reached(run: Run, score: float) -> tuple[float, float]:
@@ -67,61 +62,66 @@ def reached(run: Run, score: float) -> tuple[float, float]:
 
 def time_to(runs: list[Run], score: float) -> dict[str, str]:
     """Medians over all the runs. A mean over those that got there would flatter a shaky method."""
-    steps, minutes = zip(*(reached(run, score) for run in runs), strict=True)
-    arrived = f"({sum(map(math.isfinite, steps))} of {len(runs)})"
-    known = math.isfinite(median(steps))
-    return {
-        f"steps to {score:g}": f"{median(steps):,.0f} {arrived}" if known else f"never {arrived}",
-        f"minutes to {score:g}": rounded(median(minutes)) if known else "never",
-    }
+    names = f"steps to {score:g}", f"minutes to {score:g}"
+    if not (times := [reached(run, score) for run in runs if run.curve.size]):
+        return dict.fromkeys(names, "no curve")
+    steps, minutes = zip(*times, strict=True)
+    lacking = f"; {len(runs) - len(times)} with no curve" if len(times) < len(runs) else ""
+    arrived = f"({sum(map(math.isfinite, steps))} of {len(times)}{lacking})"
+    if math.isinf(median(steps)):
+        return {names[0]: f"never {arrived}", names[1]: "never"}
+    return {names[0]: f"{median(steps):,.0f} {arrived}", names[1]: rounded(median(minutes))}
 
 
 @dataclass
 class Comparison:
     groups: list[Group]
     key: str  # of the score, in a result
-    baseline: list[Group]  # at most one for each task
+    baseline: dict[str, Group]  # by task
     goals: dict[str, float]  # the score to reach in each task
+    comparable: bool  # the user's word that environments which differ are the same task
 
-    @property
-    def tasks(self) -> list[str]:
-        return list(dict.fromkeys(task for group in self.groups for task in group.tasks))
+    def __post_init__(self) -> None:
+        self.tasks: dict[str, list[Group]] = {}
+        for group in self.groups:
+            for task in group.tasks:
+                self.tasks.setdefault(task, []).append(group)
 
-    def baseline_scores(self, task: str) -> Array:
-        return np.concatenate([group.scores(task, self.key) for group in self.baseline])
-
-    def versus_baseline(self, group: Group, tasks: list[str]) -> dict[str, str]:
-        if not self.baseline:
-            return {}
-        ours = [group.scores(task, self.key) for task in tasks]
-        theirs = [self.baseline_scores(task) for task in tasks]
-        text = "baseline" if group in self.baseline else improvement(ours, theirs)
-        return {"P(improvement) [95%]": text}
+    def versus_baseline(self, group: Group, tasks: list[str]) -> str:
+        if group in self.baseline.values():
+            return "baseline"
+        sides = []
+        for task in tasks:
+            if (theirs := self.baseline.get(task)) is None:
+                return "none"
+            differing = conflicts(group.tasks[task][0].world, theirs.tasks[task][0].world)
+            if differing and not self.comparable:
+                return f"no verdict: {differing[0]} differs (see --comparable)"
+            sides += [group.scores(task, self.key), theirs.scores(task, self.key)]
+        text = estimate(stats.improvement, *sides, digits=2)
+        return f"{text} {stats.verdict(*sides)}" if all(map(len, sides)) else text
 
     def task_row(self, group: Group, task: str) -> dict[str, str]:
         runs, scores = group.tasks[task], group.scores(task, self.key)
         steps = sorted({run.steps for run in runs if run.steps is not None})
-        each = [run.number(self.key) for run in runs]
         row = {
             "runs": group.label,
-            "seeds": str(len(runs))
-            if len(scores) == len(runs)
-            else f"{len(scores)} of {len(runs)}",
+            "seeds": str(len(scores)) + (f" of {len(runs)}" if len(scores) < len(runs) else ""),
             "steps": " to ".join(f"{x:,}" for x in dict.fromkeys(steps[:1] + steps[-1:])),
             "mean ± sd": spread(scores),
-            "IQM [95%]": "none",
+            "IQM [95%]": estimate(stats.interquartile_mean, scores),
         }
-        if len(scores):
-            row["IQM [95%]"] = interval(stats.bootstrap(stats.interquartile_mean, [scores]), scores)
         if task in self.goals:
             row |= time_to(runs, self.goals[task])
-        row |= self.versus_baseline(group, [task])
-        listed = ["none" if score is None else rounded(score) for score in each[:LISTED_SEEDS]]
-        row["each seed"] = ", ".join(listed + ["..."] * (len(each) > LISTED_SEEDS))
+        if self.baseline:
+            row["P(improvement) [95%]"] = self.versus_baseline(group, [task])
+        each = (run.number(self.key) for run in runs[:LISTED_SEEDS])
+        listed = ["none" if score is None else rounded(score) for score in each]
+        row["each seed"] = ", ".join(listed + ["..."] * (len(runs) > LISTED_SEEDS))
         return row
 
     def task_table(self, task: str) -> str:
-        rows = [self.task_row(group, task) for group in self.groups if task in group.tasks]
+        rows = [self.task_row(group, task) for group in self.tasks[task]]
         return f"## {task}: {self.key}\n\n{markdown(rows)}"
 
     def aggregate_table(self, scales: dict[str, list[float]]) -> str:
@@ -137,31 +137,33 @@ class Comparison:
             scaled = [(x - scales[task][0]) / np.diff(scales[task]) for task, x in scores.items()]
             row = {"runs": group.label, "seeds x tasks": str(sum(map(len, scaled)))}
             for name, statistic in (("mean", stats.mean), ("IQM", stats.interquartile_mean)):
-                estimate = stats.bootstrap(statistic, scaled)
-                row[f"{name} [95%]"] = interval(estimate, *scaled, digits=3)
-            rows.append(row | self.versus_baseline(group, self.tasks))
+                row[f"{name} [95%]"] = estimate(statistic, *scaled, digits=3)
+            if self.baseline:
+                row["P(improvement) [95%]"] = self.versus_baseline(group, list(self.tasks))
+            rows.append(row)
         title = f"## All {len(self.tasks)} tasks: normalised {self.key}"
         return "\n\n".join([title, *([markdown(rows)] if rows else []), *notes])
 
     def csv_row(self, group: Group, run: Run) -> dict[str, object]:
         row: dict[str, object] = {"run_dir": run.place, "env_id": run.task, "label": group.label}
-        row |= {"script": run.script, "code": run.code, "ranks": run.ranks, "seed": run.seed}
+        ranks = run.invocations[-1].get("ranks") if run.invocations else None
+        row |= {"script": run.script, "code": run.traits["code"], "ranks": ranks, "seed": run.seed}
         row |= {"finished": run.finished, "eval_return_mean": run.number("eval_return_mean")}
         if run.task in self.goals:
             steps, minutes = reached(run, self.goals[run.task])
             if math.isfinite(steps):
                 row |= {"steps_to_score": round(steps), "minutes_to_score": minutes}
         numbers = {key: value for key in run.result if (value := run.number(key)) is not None}
-        for key, value in (*numbers.items(), *run.config.items()):
+        for key, value in (*numbers.items(), *without_secrets(run.config).items()):
             row.setdefault(key, value)
         return row
 
     def write_csv(self, path: Path) -> None:
         rows = [
             self.csv_row(group, run)
-            for task in self.tasks
-            for group in self.groups
-            for run in group.tasks.get(task, [])
+            for task, groups in self.tasks.items()
+            for group in groups
+            for run in group.tasks[task]
         ]
         columns = list(dict.fromkeys(column for row in rows for column in row))
         writer = csv.writer(buffer := io.StringIO())

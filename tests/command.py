@@ -12,7 +12,7 @@ from tests.scripts import ROOT, Process
 
 
 def copy_stand_in(path):
-    return Path(shutil.copy(ROOT / "tests/stand_in.py", path))
+    return Path(shutil.copy(ROOT / "tests/quick_script.py", path))
 
 
 def start(*words, **options):
@@ -37,6 +37,11 @@ class Command:
     def refuses(self, *words, saying):
         assert not self(*words, status=2)
         assert len(self.stderr.splitlines()) == 1 and saying in self.stderr, self.stderr
+
+
+def edit(old, new, path="idea.py"):
+    assert old in Path(path).read_text(), old
+    Path(path).write_text(Path(path).read_text().replace(old, new))
 
 
 def stored(name, under="runs"):

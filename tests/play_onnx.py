@@ -1,6 +1,6 @@
-"""Plays episodes with an exported policy and no torch, and prints their returns as JSON.
+"""Plays an exported policy from its file alone, as docs/plainrl.md shows, and prints the returns.
 
-python -m tests.play_onnx POLICY KWARGS SEED...
+python -m tests.play_onnx POLICY SEED...
 """
 
 import json
@@ -10,31 +10,33 @@ import gymnasium as gym
 import numpy as np
 import onnxruntime
 
-import environments  # noqa: F401  (registers the dirt factory)
-from common.atari import make_atari_envs
+import plainrl
 
 
-def play(session, kwargs, seed):
-    env_id = session.get_modelmeta().custom_metadata_map["env_id"]
-    frames = len(session.get_inputs()[0].shape) == 4
-    if frames:
-        env = make_atari_envs(env_id, 1, serve=True, keep_grids=True)
-    else:
-        env = gym.make(env_id, **kwargs)
-    obs, _ = env.reset(seed=[seed] if frames else seed)
-    total, ended = 0.0, False
-    while not ended:
-        if not frames:
-            obs = gym.spaces.flatten(env.observation_space, obs)[None].astype(np.float32)
-        (actions,) = session.run(["action"], {"observation": obs})
-        obs, reward, terminated, truncated, _ = env.step(actions if frames else actions[0])
-        total, ended = total + np.asarray(reward).item(), terminated or truncated
+def returns(path, seeds, **keywords):
+    session = onnxruntime.InferenceSession(path)
+    metadata = session.get_modelmeta().custom_metadata_map
+    env, found = plainrl.make_env(metadata, **keywords), []
+    for seed in seeds:
+        obs, total, ended, feed = env.reset(seed=seed)[0], 0.0, False, {}
+        if "initial_state" in metadata:
+            feed["state"] = np.float32([json.loads(metadata["initial_state"])])
+        while not ended:
+            if "flatten" in metadata["expects"]:
+                obs = gym.spaces.flatten(env.observation_space, obs)
+                obs = obs.astype(metadata["expects"].split()[0])
+            if "action_mask" in metadata["expects"]:
+                feed["action_mask"] = np.hstack(env.get_wrapper_attr("action_masks")())[None] > 0
+            actions, *others = session.run(None, feed | {"observation": obs[None]})
+            if "state" in feed:
+                feed["state"] = others[-1]
+            obs, reward, terminated, truncated, _ = env.step(actions[0])
+            total, ended = total + reward, terminated or truncated
+        found.append(float(total))
     env.close()
-    return total
+    return found
 
 
 if __name__ == "__main__":
-    path, kwargs, *seeds = sys.argv[1:]
-    session = onnxruntime.InferenceSession(path)
-    print(json.dumps([play(session, json.loads(kwargs), int(seed)) for seed in seeds]))
+    print(json.dumps(returns(sys.argv[1], map(int, sys.argv[2:]))))
     assert "torch" not in sys.modules

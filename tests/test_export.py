@@ -1,6 +1,7 @@
 """`plainrl export` and `load_policy`, against each script's own evaluation."""
 
 import json
+import random
 import subprocess
 import sys
 import zipfile
@@ -12,106 +13,302 @@ import onnxruntime
 import pytest
 import torch
 
-from plainrl import UserError, load_policy
-from tests.scripts import BDQ, DQN, HIVE, PPO, ROOT, TRPO, Process, checkpoint
+from environments.adapters import derive_seeds
+from plainrl import UserError, load_policy, make_env
+from plainrl.importing import import_script
+from tests import deployed_games, play_onnx
+from tests.command import edit
+from tests.scripts import BDQ, DQN, HIVE, PPO, ROOT, TRPO, checkpoint
 
-EPISODES = 12
-TEAM = {"num_agents": 2, "episode_steps": 60}
+slow = pytest.mark.slow
+SEEDS = derive_seeds(1, "evaluation", 6)
+NORMALISER = "gymnasium.wrappers:NormalizeObservation"
 
 
-def evaluation(script):
-    """The seeds and returns of --evaluate, by the run's own script."""
-    flags = "--evaluate", Path("run").absolute(), "--eval-episodes", EPISODES, "--device", "cpu"
-    returns = Process(Path("run/script.py").absolute(), *flags).wait().result["eval_returns"]
+def game(name):
+    return "--env-id", f"tests.deployed_games:Deployed{name}-v0"
+
+
+def train(script, *flags, edits=()):
+    """Trains a copy with these edits into run/, and returns the returns of its evaluation."""
+    Path("mine.py").write_text((ROOT / f"{script}.py").read_text())
+    for old, new in edits:
+        edit(old, new, "mine.py")
+    module = import_script(Path("mine.py").absolute())
+    words = *script.flags(steps=32), "--eval-episodes", len(SEEDS), "--run-dir", "run", *flags
+    returns = module.train(module.parse_args([str(word) for word in words]))["eval_returns"]
+    Path("mine.py").unlink()
     assert len(set(returns)) > 1  # or any policy would match
-    extra = script.kind == "Image"  # their first seed is for sampling
-    return script.module.derive_seeds(1, "evaluation", extra + EPISODES)[extra:], returns
+    return returns
 
 
-def onnx_returns(seeds, kwargs):
-    words = "-m", "tests.play_onnx", "run/policy.onnx", json.dumps(kwargs), *map(str, seeds)
-    return json.loads(subprocess.check_output([sys.executable, *words]))
+def played(policy, env):
+    found = []
+    for seed in SEEDS:
+        obs, total, ended = env.reset(seed=seed)[0], 0, False
+        policy.reset()
+        while not ended:
+            mask = [env.get_wrapper_attr("action_masks")()] if policy.takes_mask else []
+            obs, reward, terminated, truncated, _ = env.step(policy(obs, *mask))
+            total, ended = total + reward, terminated or truncated
+        found.append(total)
+    return found
 
 
-def play(policy, env, seed):
-    obs, total, ended = env.reset(seed=seed)[0], 0, False
-    while not ended:
-        action = policy(obs)
-        assert env.action_space.contains(action)
-        obs, reward, terminated, truncated, _ = env.step(action)
-        total, ended = total + reward, terminated or truncated
-    return total
+def metadata(path="run/policy.onnx"):
+    return onnxruntime.InferenceSession(path).get_modelmeta().custom_metadata_map
+
+
+def assert_both_play(plainrl, expected, *flags):
+    plainrl("export", "run", *flags)
+    assert play_onnx.returns("run/policy.onnx", SEEDS) == pytest.approx(expected, rel=1e-4)
+    policy = load_policy("run")
+    assert played(policy, policy.make_env()) == pytest.approx(expected, rel=1e-4)
+    return policy
+
+
+FACTORY = "--env-id DirtFactory-v0 --level shelves --num-agents 2 --episode-steps 30"
+PENDULUM = "--env-id", "Pendulum-v1", "--env-kwargs", '{"max_episode_steps": 20}'
+CASES = {
+    "a team on a level": (DQN, *FACTORY.split()),
+    "bins": (BDQ, *PENDULUM, "--precision", "bfloat16"),
+    "a mask from a method": (TRPO, *game("Asked")),
+    "normalisers": (TRPO, *PENDULUM, "--env-wrappers", NORMALISER),
+    "a mask among parts": (DQN, *game("Parts")),
+    "a mask on combinations": (DQN, *game("Asked")),
+    "a mask behind Squash": (DQN, *game("Parts"), "--env-wrappers", "environments.adapters:Squash"),
+    "choices with a mask among parts": (TRPO, *game("Parts")),
+    "mirrored, held, whole": (TRPO, *game("Legs"), "--mirror-frames", 2, "--skip-frames", 2),
+}
 
 
 @pytest.mark.parametrize(
-    ("script", "env_id", "kwargs", "edit"),
-    [
-        (TRPO, "Pendulum-v1", {}, ("nn.Tanh()", "nn.Softsign()")),
-        (BDQ, "Pendulum-v1", {"max_episode_steps": 30}, ("", "")),
-        (DQN, "DirtFactory-v0", TEAM, ("", "")),
-    ],
-    ids=["an edited trpo_mpi", "bdq_bipedal", "a dqn_factory team"],
+    "case", [pytest.param(name, marks=[slow] * (i >= 4)) for i, name in enumerate(CASES)]
 )
-def test_whole_episodes_match_the_script_s_evaluation(plainrl, script, env_id, kwargs, edit):
-    source = (ROOT / f"{script}.py").read_text()
-    assert edit[0] in source
-    (copy := Path("mine.py").absolute()).write_text(source.replace(*edit))
-    flags = *script.flags(), "--env-id", env_id, "--env-kwargs", json.dumps(kwargs)
-    flags += ("--precision", "bfloat16") if script is BDQ else ()  # the export is in float32
-    assert Process(copy, *flags, "--run-dir", Path("run").absolute()).wait().result["finished"]
-    copy.unlink()
-    seeds, expected = evaluation(script)
+def test_whole_episodes_match_the_script_s_evaluation(plainrl, case):
+    policy = assert_both_play(plainrl, train(*CASES[case]))
+    assert ("make_env" in metadata()["expects"]) == (case == "normalisers")
+    if case == "a team on a level":
+        kwargs = json.loads(metadata()["env_kwargs"])
+        assert kwargs == dict(level="shelves", num_agents=2, episode_steps=30)
+        env = gym.make(metadata()["env_id"], **kwargs)
+        assert env.action_space.contains(policy(env.reset()[0]))
+        with pytest.raises(ValueError, match="the observation is not of"):
+            policy(np.zeros(1000))
+    if case == "a mask from a method":
+        with pytest.raises(ValueError, match="action_masks"):
+            policy(np.zeros(4))
 
+
+@slow
+def test_the_file_plays_with_no_torch(plainrl):
+    expected = train(TRPO, *PENDULUM, edits=[("nn.Tanh()", "nn.Softsign()")])
     plainrl("export", "run")
-    assert onnx_returns(seeds, kwargs) == pytest.approx(expected, rel=1e-4)
-    state = torch.get_rng_state()
-    policy, env = load_policy("run"), gym.make(env_id, **kwargs)
-    assert torch.equal(state, torch.get_rng_state())
-    assert [play(policy, env, seed) for seed in seeds] == pytest.approx(expected, rel=1e-4)
-    with pytest.raises(ValueError, match="the observation is not of"):
-        policy(np.zeros(1000))
+    words = "-m", "tests.play_onnx", "run/policy.onnx", *map(str, SEEDS)
+    found = json.loads(subprocess.check_output([sys.executable, *words]))
+    assert found == pytest.approx(expected, rel=1e-4)
 
 
-@pytest.mark.parametrize("script", [PPO, HIVE], ids=str)
-def test_a_policy_on_frames_samples_as_the_script_does(plainrl, script):
-    assert script.train(Path("run").absolute(), "--env-id", "tests.games:Catch-v0").result
-    # Weights so large that sampling is left no choice make whole episodes comparable.
-    saved = checkpoint("run")
-    saved["agent"]["actor.weight"] *= 1e7
-    torch.save(saved, "run/checkpoint.pt")
-    seeds, expected = evaluation(script)
-    assert "frames" in plainrl("export", "run")
-    assert onnx_returns(seeds, {}) == expected
-    if script is HIVE:
-        return
+def test_an_edited_act_is_what_is_exported_and_a_secret_is_not(plainrl):
+    worst = "return q.argmax(-1)", "return q.argmin(-1)"
+    expected = train(DQN, *game("Walk"), "--env-kwargs", '{"api_key": "hunter2"}', edits=[worst])
+    plainrl("export", "run")
+    content = Path("run/policy.onnx").read_bytes()
+    assert b"hunter2" not in content and str(Path.cwd()).encode() not in content
+    with pytest.raises(UserError, match="api_key"):
+        make_env(metadata())
+    assert play_onnx.returns("run/policy.onnx", SEEDS, api_key="mine") == expected
 
-    chances = np.array([0.1, 0.3, 0.6])
+
+@slow
+def test_a_quantile_dqn_exports_actions_and_not_quantiles(plainrl):
+    quantiles = [
+        ("args.head_sizes, self.num_actions)", "args.head_sizes, 8 * self.num_actions)"),
+        ("return q.argmax(-1)", "return q.unflatten(-1, (-1, 8)).mean(-1).argmax(-1)"),
+    ]
+    assert_both_play(plainrl, train(DQN, *game("Walk"), edits=quantiles))
+
+
+WRAPPED = "    env = adapters.Task(", "    env = Doubled(env)\n    env = adapters.Task("
+DOUBLED = """class Doubled(gym.ObservationWrapper):
+    def observation(self, obs):
+        return 2 * obs
+
+def make_env("""
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "edits", "saying"),
+    [
+        (TRPO, PENDULUM, [WRAPPED, ("def make_env(", DOUBLED)], "make_env adds Doubled"),
+        (DQN, game("Walk"), [("(obs).cpu())", "(obs).cpu().add(1) % 3)")], "must be in Agent.act"),
+        (PPO, game("Picture"), [("(obs)[0].cpu())", "(obs)[1].argmax(-1))")], "in Agent.act"),
+    ],
+    ids=["a wrapper in make_env", "an edit of evaluate", "evaluate does not sample"],
+)
+def test_a_policy_that_would_play_otherwise_is_refused(plainrl, script, flags, edits, saying):
+    train(script, *flags, edits=edits)
+    plainrl.capsys.readouterr()
+    plainrl.refuses("export", "run", saying=saying)
+    assert not Path("run/policy.onnx").exists()
+    with pytest.raises(UserError, match=r"first at step \d+ of episode \d+"):
+        load_policy("run")
+
+
+@slow
+def test_observations_that_float32_cannot_hold_need_float64(plainrl):
+    expected = train(TRPO, *game("Clock"))
+    plainrl.capsys.readouterr()
+    plainrl.refuses("export", "run", saying="try --float64")
+    assert_both_play(plainrl, expected, "--float64")
+
+
+def test_loading_leaves_no_trace_and_changed_spaces_are_refused(plainrl, monkeypatch):
+    train(TRPO, *game("Valve"))
+    plainrl.capsys.readouterr()
+
+    def draws(action):
+        torch.manual_seed(0), np.random.seed(0), random.seed(0)
+        action()
+        return torch.rand(1), np.random.rand(), random.random(), torch.get_num_threads()
+
+    monkeypatch.setattr("ctypes.CDLL", None)
+    torch.set_num_threads(3)
+    try:
+        assert draws(lambda: None) == draws(lambda: load_policy("run"))
+    finally:
+        torch.set_num_threads(1)
+    assert plainrl.capsys.readouterr() == ("", "")
+    monkeypatch.setattr(deployed_games.Valve, "limit", 10)
+    plainrl.refuses("export", "run", saying="was trained with")
+    with pytest.raises(UserError, match=r"Box\(-1, 1, .*Box\(-10, 10, "):
+        load_policy("run")
+
+
+def test_a_policy_on_frames_samples_the_game_s_own_actions(plainrl):
+    train(PPO, *game("Picture"))
+    chances, saved = np.array([0.1, 0.3, 0.6]), checkpoint("run")
     saved["agent"]["actor.weight"].zero_()
     saved["agent"]["actor.bias"].copy_(torch.tensor(chances).log())
     torch.save(saved, "run/checkpoint.pt")
-    plainrl("export", "run", "--output", "new/odds.onnx")
+    assert "frames" in plainrl("export", "run", "--output", "new/odds.onnx")
+    frames = np.zeros((2000, 4, 4, 4), np.uint8)
     session = onnxruntime.InferenceSession("new/odds.onnx")
-    assert "frames" in session.get_modelmeta().custom_metadata_map["expects"]
-    frames = np.zeros((2000, *session.get_inputs()[0].shape[1:]), np.uint8)
     actions, log_probabilities = session.run(None, {"observation": frames})
     np.testing.assert_allclose(np.exp(log_probabilities[0]), chances, rtol=1e-5)
-    np.testing.assert_allclose(np.bincount(actions) / 2000, chances, atol=0.06)  # over 5 sd
+    np.testing.assert_allclose(np.bincount(actions - 5) / 2000, chances, atol=0.06)  # over 5 sd
     policy = load_policy("run")
-    assert {policy(frames[0]) for _ in range(100)} == {0, 1, 2}
-    assert str(Path.cwd()).encode() not in Path("new/odds.onnx").read_bytes()
+    assert {policy(frames[0]) for _ in range(200)} == {5, 6, 7}
+
+
+GREEDY = "(log_pi + gumbel_noise).argmax(-1)", "log_pi.argmax(-1)"
+MEMORY = """
+    def initial_state(self, batch):
+        return torch.ones(batch, 1)
+
+    def act(self, obs, state=None):
+        actions, log_pi, values = self.react(obs)
+        if state is None:  # in training
+            return actions, log_pi, values
+        return (actions + state[:, 0].long()) % 3, log_pi, values, state + 1
+
+    def values("""
+RECURRENT = [
+    GREEDY,
+    ("def act(", "def react("),
+    ("\n    def values(", MEMORY),
+    (
+        "            while exam",
+        "            state = agent.initial_state(1)\n            while exam",
+    ),
+    (
+        "obs = exam.step(agent.act(obs)[0].cpu())",
+        "actions, _, _, state = agent.act(obs, state); obs = exam.step(actions)",
+    ),
+]
+
+
+def test_a_policy_with_state_carries_it_and_can_be_reset(plainrl):
+    policy = assert_both_play(plainrl, train(PPO, *game("Picture"), edits=RECURRENT))
+    session = onnxruntime.InferenceSession("run/policy.onnx")
+    assert [x.name for x in session.get_inputs()] == ["observation", "state"]
+    assert [x.name for x in session.get_outputs()] == ["action", "log_probabilities", "next_state"]
+    frames = np.zeros((4, 4, 4), np.uint8)
+    policy.reset()
+    first, second = policy(frames), policy(frames)
+    policy.reset()
+    assert policy(frames) == first != second
+
+
+@slow
+def test_a_copy_that_packs_its_own_observations_is_exported_for_them(plainrl):
+    packed = """def make_envs(args, num_envs, evaluation=False):
+    def make():
+        env = adapters.make(args.env_id, env_format=3)
+        return adapters.flatten(Buttons(env, env.action_space))
+    return adapters.make_envs(make, num_envs)
+
+def unused("""
+    edits = [
+        GREEDY,
+        ("def make_envs(", f"from environments.adapters.images import Buttons\n{packed}"),
+        ("shape = envs.obs_shape", "shape = (1, 4, 4)"),
+        ("obs.contiguous(memory_format=torch.channels_last)", "obs.reshape(-1, 1, 4, 4)"),
+        ("rollout.obs[::4].flatten(0, 1)", "rollout.obs.reshape(-1, 1, 4, 4)"),
+    ]
+    expected = train(PPO, *game("Picture"), edits=edits)
+    assert "the script's make_envs" in plainrl("export", "run")
+    assert onnxruntime.InferenceSession("run/policy.onnx").get_inputs()[0].shape == ["batch", 16]
+    env = gym.wrappers.FlattenObservation(gym.make(game("Picture")[1]))
+    assert played(load_policy("run"), env) == expected
+
+
+@slow
+def test_atari_plays_whole_games_in_the_environment_from_the_metadata(plainrl):
+    flags = "--env-id", "Breakout", "--network", "small", "--precision", "float32"
+    flags += "--env-kwargs", '{"max_episode_steps": 150}'
+    sticky = "log_pi + gumbel_noise", "log_pi + (1e6 * log_pi).sin()"  # varied, but not random
+    expected = train(PPO, *flags, "--sticky-actions", 0.25, edits=[sticky])
+    policy = load_policy("run")
+    assert played(policy, make_env(policy.recipe.metadata())) == expected
+
+
+def unpack(version, script):
+    with zipfile.ZipFile(ROOT / f"tests/fixtures/format_{version}/{script}.zip") as archive:
+        archive.extractall("run")
+
+
+@pytest.mark.parametrize(
+    "script", [DQN, *(pytest.param(x, marks=slow) for x in (PPO, HIVE, BDQ, TRPO))], ids=str
+)
+def test_a_run_of_format_2_is_exported_and_checked_by_its_own_script(plainrl, script):
+    unpack(2, script)
+    assert "checked on 50 steps" in plainrl("export", "run")
+    assert set(play_onnx.returns("run/policy.onnx", SEEDS)) <= {0, 1}
+    if script is DQN:
+        edit("q.cpu().numpy().argmax(-1)", "q.cpu().numpy().argmin(-1)", "run/script.py")
+        plainrl.refuses("export", "run", saying="50 of 50 steps")
+
+
+@slow
+@pytest.mark.parametrize("name", sorted(x.parent.name for x in ROOT.glob("agents/*/config.json")))
+def test_a_shipped_agent_is_exported(plainrl, name):
+    plainrl("export", ROOT / "agents" / name, "--output", "agent.onnx")
+    env = make_env(metadata("agent.onnx"))
+    assert str(env.action_space) == metadata("agent.onnx")["action_space"]
 
 
 def test_a_run_of_the_first_release_loads_and_mistakes_get_one_line(plainrl):
-    with zipfile.ZipFile(ROOT / "tests/fixtures/format_1/dqn_factory.zip") as archive:
-        archive.extractall("old")
-    assert [load_policy("old")(state) for state in np.eye(3)] == [0, 1, 0]  # it has learned Match
+    unpack(1, DQN)
+    policy = load_policy("run")
+    assert [policy(state) for state in np.eye(3)] == [0, 1, 0]  # it has learned Match
 
-    config = json.loads(Path("old/config.json").read_text())
-    Path("old/config.json").write_text(json.dumps(config | {"exp_name": "renamed"}))
-    plainrl.refuses("export", "old", saying="--script")
-    assert load_policy("old", ROOT / "dqn_factory.py")(np.eye(3)[1]) == 1
-    plainrl.refuses("export", "old", "--script", "idea.py", saying="no saved_policy")
-    plainrl.refuses("export", "old", "--script", ROOT / "ppo_atari.py", saying="unknown setting")
-    plainrl.refuses("export", "old", "--output", "old/checkpoint.pt", saying=".onnx")
+    config = json.loads(Path("run/config.json").read_text())
+    Path("run/config.json").write_text(json.dumps(config | {"exp_name": "renamed"}))
+    plainrl.refuses("export", "run", saying="--script")
+    assert load_policy("run", ROOT / "dqn_factory.py")(np.eye(3)[1]) == 1
+    plainrl.refuses("export", "run", "--script", "idea.py", saying="no evaluate_saved")
+    plainrl.refuses("export", "run", "--script", ROOT / "ppo_atari.py", saying="unknown setting")
+    plainrl.refuses("export", "run", "--output", "run/checkpoint.pt", saying=".onnx")
     with pytest.raises(UserError, match="not a run directory"):
         load_policy("nowhere")

@@ -5,6 +5,7 @@ import json
 import shutil
 import struct
 import sys
+import time
 import zipfile
 from pathlib import Path
 
@@ -15,10 +16,11 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard.summary import scalar
 
+from benchmarks import record
 from plainrl import figure
 from plainrl.events import Follower, read_scalars
-from plainrl.groups import form_groups
-from plainrl.runs import RETURN, is_finished, read_directory, read_runs
+from plainrl.groups import form_groups, label_groups
+from plainrl.runs import RETURN, Run, is_finished, read_directory, read_runs
 from tests.command import table_rows
 from tests.scripts import ROOT, SCRIPTS, events
 
@@ -37,15 +39,19 @@ def write_events(path, start, points, tag=RETURN, resumed_at=0):
             RecordWriter(file).write(event.SerializeToString())
 
 
-def make_run(seed, score, code="a", script="ppo.py", ranks=1, files=(), result=None, **settings):
-    """Its return rises evenly, to `score` at step 1,000 and minute 10."""
+def make_run(seed, score, code="a", calls=(), result=None, recorded=None, **settings):
+    """Its return rises evenly, to `score` at step 1,000 and minute 10.
+
+    Each letter of `code` is an invocation, and so is each of `calls`, which has what differed then.
+    """
     run = Path("runs", f"{len(list(Path().glob('runs/*'))):02}")
     run.mkdir(parents=True)
     config = dict(env_id="A", exp_name="ppo", seed=seed, gamma=0.99, run_dir=str(run)) | settings
     result = dict(steps=1000, finished=True, eval_return_mean=score) | (result or {})
-    calls = [
-        dict(script=script, script_sha256=64 * x, ranks=ranks, files=dict(files)) for x in code
-    ]
+    usual = dict(script="ppo.py", script_sha256=64 * code[0], ranks=1) | (recorded or {})
+    earlier = [usual | call | {"settings": config | call.get("settings", {})} for call in calls]
+    calls = [*earlier, *(usual | {"script_sha256": 64 * x} for x in code)]
+    calls = [call | {"first_step": 500 * i} for i, call in enumerate(calls)]
     for name, content in dict(config=config, result=result, run={"invocations": calls}).items():
         (run / f"{name}.json").write_text(json.dumps(content))
     points = [(60 * i, 100 * i, score * i / 10) for i in range(1, 11)]
@@ -92,25 +98,146 @@ def test_tasks_are_normalised_and_aggregated(plainrl):
 def test_labels_say_what_differs_whichever_run_comes_first(plainrl):
     make_run(1, 0, gamma=0.9)
     make_run(1, 0)
-    make_run(1, 0, code="b", script="idea.py", exp_name="idea", own_setting=1)
+    make_run(1, 0, code="b", recorded={"script": "idea.py"}, exp_name="idea", own_setting=1)
     assert labels(plainrl) == ["ppo gamma=0.9", "ppo gamma=0.99", "idea gamma=0.99"]
     shutil.rmtree("runs")
     make_run(1, 0)
-    make_run(2, 0, code="aa", script="script.py", device="cuda")
+    make_run(2, 0, code="aa", recorded={"script": "script.py"}, device="cuda")
     make_run(1, 0, code="b")
     make_run(3, 0, code="ab")
-    make_run(1, 0, code="c", script="copy.py")
-    codes = "code=aaaaaaaa", "code=bbbbbbbb", "code=aaaaaaaa+bbbbbbbb", "script=copy.py"
+    make_run(1, 0, code="c", recorded={"script": "copy.py"})
+    codes = "code=aaaaaaaa", "code=bbbbbbbb", "code=aaaaaaaa+bbbbbbbb@500", "script=copy.py"
     assert labels(plainrl) == [f"ppo {code}" for code in codes]
     shutil.rmtree("runs")
     make_run(1, 0)
-    make_run(1, 0, ranks=4)
+    make_run(1, 0, recorded={"ranks": 4})
     assert labels(plainrl) == ["ppo ranks=1", "ppo ranks=4"]
     shutil.rmtree("runs")
     for level, content in (("rooms", "1"), ("my.txt", "2"), ("my.txt", "3")):
-        make_run(1, 0, level=level, files={"level": content})
+        make_run(1, 0, level=level, recorded={"files": {"level": content}})
     edited = [f"ppo level=my.txt content(my.txt)={content}" for content in "23"]
     assert labels(plainrl) == ["ppo level=rooms", *edited]
+
+
+def test_a_run_is_what_made_it(plainrl):
+    make_run(1, 10, recorded={"code": {"game": "1"}})
+    make_run(2, 10, recorded={"code": {"game": "1", "notes": "9"}})
+    make_run(1, 1000, recorded={"code": {"game": "2"}})
+    rows = table_rows(plainrl("report", "runs"))
+    assert [row[:4:3] for row in rows] == [
+        ["ppo code(game)=1", "10.0 ± 0.0"],
+        ["ppo code(game)=2", "1000.0"],
+    ]
+    shutil.rmtree("runs")
+    for sha in "12":  # as after an upgrade
+        make_run(1, 0, recorded={"code": dict.fromkeys("abcd", sha)})
+    assert [label[:-8] for label in labels(plainrl)] == ["ppo modules="] * 2
+    shutil.rmtree("runs")
+    for second in "12":  # keywords that name two files
+        make_run(1, 0, env_kwargs={}, recorded={"files": {"env_kwargs": f"{64 * 'a'} {second}"}})
+    assert labels(plainrl) == [f"ppo content(env_kwargs)=aaaaaaaa-{x}" for x in "12"]
+
+
+@pytest.mark.parametrize(
+    ("before", "word"),
+    [
+        ({"settings": {"gamma": 0.9}}, "gamma=0.9+0.99@500"),
+        ({"settings": {"env_kwargs": {"flip": 1}}}, 'env_kwargs={"flip":1}+{}@500'),
+        ({"settings": {"env_id": "B"}}, "#2"),
+        ({"files": {"level": "0"}}, "content(my.txt)=0+1@500"),
+        ({"code": {"game": "0"}}, "code(game)=0+1@500"),
+        ({"ranks": 2}, "ranks=2+1@500"),
+        ({"settings": {"max_minutes": 1, "num_threads": 7, "device": "cuda"}}, None),
+        ({"files": {"level": "1", "init_from": "1"}}, None),
+    ],
+)
+def test_a_resume_that_changed_what_matters_is_a_group_of_its_own(plainrl, before, word):
+    made_of = {"code": {"game": "1"}, "files": {"level": "1", "init_from": "1"}}
+    settings = dict(env_kwargs={}, level="my.txt", init_from="old")
+    make_run(1, 0, recorded=made_of, **settings)
+    made_of["files"]["init_from"] = "2"  # its source has trained on since
+    first = before | {"files": before.get("files", {"level": "1"}) | {"init_from": "1"}}
+    resumed = make_run(2, 0, calls=[first], recorded=made_of, **settings)
+    found = labels(plainrl)
+    assert found[1:] == ([f"ppo {word}"] if word else [])
+    Path("kept.json").write_text(json.dumps([record.describe(resumed)]))
+    assert f"a duplicate of {resumed}" in plainrl("report", "runs", "kept.json")
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        ({"env_wrappers": ["mine:with_bonus"]}, "env_wrappers"),
+        ({"env_kwargs": {"easy": True}}, "env_kwargs"),
+        ({"clean_reward": 5}, "clean_reward"),
+        ({"eval_max_steps": 50}, "eval_max_steps"),
+        ({"recorded": {"code": {"game": "2"}}}, "code(game)"),
+        ({"recorded": {"files": {"level": "2"}}}, "content(level)"),
+        ({"recorded": {"spaces": "wider"}}, "spaces(A)"),
+    ],
+)
+def test_environments_that_differ_get_no_verdict_unless_the_user_asks(plainrl, change, name):
+    usual = {"code": {"game": "1"}, "files": {"level": "1"}, "spaces": "narrow"}
+    for seed in range(4):
+        make_run(seed, seed, recorded=usual, eval_max_steps=27_000)
+        make_run(seed, 10 + seed, exp_name="bonus", **{"recorded": usual} | change)
+        make_run(seed, 10 + seed, exp_name="idea", gamma=0.9, env_kwargs={}, recorded=usual)
+    Path("scales.json").write_text('{"A": [0, 1]}')
+    command = "report", "runs", "--baseline", "ppo", "--normalize", "scales.json"
+    _, bonus, idea, _, all_tasks, _ = table_rows(plainrl(*command))
+    assert bonus[5] == all_tasks[4] == f"no verdict: {name} differs (see --comparable)"
+    assert idea[5].endswith("better")
+    assert table_rows(plainrl(*command, "--comparable"))[1][5].endswith("better")
+
+
+def test_secrets_tell_groups_apart_and_are_in_nothing_that_is_shared(plainrl):
+    for key in ("hunter1", "hunter2"):
+        before = {"settings": {"env_kwargs": {"api_key": "hunter0"}}}
+        run = make_run(1, 0, calls=[before], exp_name="ppo_atari", env_kwargs={"api_key": key})
+    output = plainrl("report", "runs", "--csv", "a.csv", "--plot", "a.svg")
+    record.main(Path("a.json"), [run], hardware="any")
+    assert len(table_rows(output)) == 2
+    for text in (output, *(Path(f"a.{kind}").read_text() for kind in ("csv", "svg", "json"))):
+        assert "api_key" in text and "hunter" not in text
+
+
+def test_a_run_with_no_curve_is_not_said_never_to_reach_a_score(plainrl):
+    make_run(1, 10)
+    for seed, name in enumerate(["ppo", "ppo", "blank"], 2):
+        (make_run(seed, 10, exp_name=name) / "events.out.tfevents.1").unlink()
+    some, none = table_rows(plainrl("report", "runs", "--reach", 5))
+    assert some[5:7] == ["500 (1 of 1; 2 with no curve)", "5"] and none[5:7] == ["no curve"] * 2
+    assert "runs/03: its curve" in plainrl.stdout
+
+
+def test_marks_for_a_mistyped_task_are_refused(plainrl):
+    make_run(1, 0, env_id="Hopper-v5")
+    command = "report", "runs", "--plot", "a.svg", "--marks", "marks.json"
+    Path("marks.json").write_text('{"hop": {"human": 1}}')
+    plainrl.refuses(*command, saying='marks for "hop", but the runs are of "Hopper-v5"')
+    make_run(1, 0, env_id="Ant-v5")
+    Path("marks.json").write_text('{"Ant-v5": {"human": 1}, "Hoper-v5": {"human": 1}}')
+    plainrl.refuses(*command, saying='"Hoper-v5"')
+    Path("marks.json").write_text('{"Ant-v5": {"human": 1}, "Pong": {"human": 1}}')
+    assert "the marks for Pong, which have no runs" in plainrl(*command)
+
+
+def test_ten_times_the_groups_take_far_less_than_a_hundred_times_as_long():
+    def seconds(count):
+        config = dict(env_id="A", exp_name="ppo", seed=1)
+        runs = [Run("", config | {"x": x}, {}, [], np.empty((0, 3)), True) for x in range(count)]
+        start = time.process_time()
+        label_groups(form_groups(runs)[0])
+        return time.process_time() - start
+
+    assert min(seconds(3000) for _ in range(2)) < 35 * seconds(300)
+
+
+@pytest.mark.parametrize("name", ["dqn_switches", "learning_to_run", "ppo_atari"])
+def test_the_project_s_records_are_read(plainrl, name):
+    path = ROOT / f"benchmarks/results/{name}.json"
+    rows = table_rows(plainrl("report", path, "--unfinished"))
+    assert sum(int(row[1]) for row in rows) == len(json.loads(path.read_bytes()))
 
 
 def test_an_ablation_is_labelled_by_what_each_group_changes(plainrl):
@@ -212,6 +339,7 @@ def test_the_figure_has_each_group_s_mean_and_interval(plainrl):
 
     plainrl("report", "runs", "--plot", "a.svg", "--tag", "losses/mine")
     assert "losses/mine" in (svg := Path("a.svg").read_text()) and r"_costs $\x$ (3" in svg
+    assert "Mean over seeds, with its 95% bootstrap interval" in svg
     plainrl("report", "runs", "--plot", "a.pdf")
     assert b"/CIDFontType2" in Path("a.pdf").read_bytes()  # TrueType, as publishers ask
     plainrl("report", "runs", "--plot", "a.png")
@@ -234,8 +362,10 @@ def test_the_figure_has_each_group_s_mean_and_interval(plainrl):
         ("runs --plot a.txt", ".pdf"),
         ("runs --csv runs/00/result.json", "--csv"),
         ("runs --normalize bad.json", '"A": [low, high]'),
-        ("runs --marks bad.json", "numbers by name"),
-        ("runs --marks idea.py", "as JSON"),
+        ("runs --marks bad.json", "--marks needs --plot"),
+        ("runs --tag eval/checkpoints --reach 1", "plainrl evaluate"),
+        ("runs --plot a.png --marks bad.json", "numbers by name"),
+        ("runs --plot a.png --marks idea.py", "as JSON"),
     ],
 )
 def test_a_mistake_gets_one_line(plainrl, words, saying):

@@ -1,4 +1,6 @@
-"""The report's statistics, against SciPy's."""
+"""The report's statistics, against values worked by hand and slow, obvious versions."""
+
+import itertools
 
 import numpy as np
 import pytest
@@ -7,68 +9,63 @@ import scipy.stats
 from plainrl import stats
 
 
-def scores(seed, *sizes, shift=0):
-    """Tasks of very different levels, so that a bootstrap that mixed them would show."""
-    rng = np.random.default_rng(seed)
-    return [rng.normal(20 * i + shift, 3, size).round() for i, size in enumerate(sizes)]  # ties too
+def test_the_statistics_of_two_tasks():
+    first, second = np.array([1.0, 2, 3, 100]), np.array([10.0, 20])
+    assert stats.mean(first, second) == (26.5 + 15) / 2
+    assert stats.interquartile_mean(first, second) == (2 + 3 + 10 + 20) / 4
+    theirs = np.array([2.0, 50]), np.array([0.0])
+    assert stats.improvement(first, theirs[0], second, theirs[1]) == pytest.approx(
+        (3.5 / 8 + 1) / 2
+    )
 
 
-def scipy_iqm(*tasks, axis=-1):
-    return scipy.stats.trim_mean(np.concatenate(tasks, axis), 0.25, axis)
+def test_an_interval_redraws_the_seeds_within_each_task():
+    low, high = np.array([0.0, 1]), np.array([100.0, 101])
+    assert tuple(stats.interval(stats.mean, low, high)) == (50, 51)
 
 
-def scipy_mean(*tasks, axis=-1):
-    return np.mean([task.mean(axis) for task in tasks], 0)
+def exact_p_value(*sides):
+    def wins(x, y):
+        return np.mean([(a > b) + (a == b) / 2 for a in x for b in y])
+
+    def deals(x, y):
+        both = [*x, *y]
+        for ours in itertools.combinations(range(len(both)), len(x)):
+            yield wins([both[i] for i in ours], np.delete(both, ours))
+
+    pairs = list(zip(sides[::2], sides[1::2], strict=True))
+    seen = abs(np.mean([wins(*pair) for pair in pairs]) - 0.5)
+    by_chance = np.mean(list(itertools.product(*(deals(*pair) for pair in pairs))), 1)
+    return np.mean(abs(by_chance - 0.5) >= seen - 1e-9)
 
 
-def scipy_improvement(*samples, axis=-1):
-    pairs = zip(samples[: len(samples) // 2], samples[len(samples) // 2 :], strict=True)
-    wins = [
-        scipy.stats.mannwhitneyu(x, y, axis=axis, method="asymptotic").statistic
-        / (x.shape[axis] * y.shape[axis])
-        for x, y in pairs
-    ]
-    return np.mean(wins, 0)
+@pytest.mark.parametrize("sizes", [(5, 6), (3, 4, 4, 2)], ids=["one task", "two tasks"])
+def test_the_p_value_of_few_seeds_is_exact_with_ties_too(sizes):
+    rng = np.random.default_rng(0)
+    sides = [rng.integers(5, size=size) + i % 2 for i, size in enumerate(sizes)]
+    assert stats.p_value(*sides) == pytest.approx(exact_p_value(*sides))
 
 
-@pytest.mark.parametrize("sizes", [(11,), (7, 10, 5)], ids=["one task", "three tasks"])
 @pytest.mark.parametrize(
-    ("ours", "theirs", "methods"),
+    ("n", "m", "wins", "p", "verdict"),
     [
-        (stats.interquartile_mean, scipy_iqm, 1),
-        (stats.mean, scipy_mean, 1),
-        (stats.probability_of_improvement, scipy_improvement, 2),
+        (6, 7, 7, 0.0513, "no clear difference"),
+        (6, 7, 6, 0.0350, "worse"),
+        (9, 9, 18, 0.0503, "no clear difference"),  # too many deals to list
+        (10, 10, 22, 0.0355, "worse"),
     ],
 )
-def test_estimates_and_stratified_intervals_are_scipy_s(sizes, ours, theirs, methods):
-    data = [scores(0, *sizes, shift=1), scores(1, *(size + 2 for size in sizes))][:methods]
-    samples = [task for method in data for task in method]
-    value, low, high = stats.bootstrap(ours, *data)
-    expected = scipy.stats.bootstrap(samples, theirs, method="percentile", rng=1)
-    assert value == pytest.approx(theirs(*samples))
-    # Two bootstraps differ by chance: by 0.0022, as a standard deviation, in the share of a tail.
-    for bound, share in ((low, 0.025), (high, 0.975)):
-        least, most = np.quantile(expected.bootstrap_distribution, [share - 0.007, share + 0.007])
-        assert least - 1e-9 <= bound <= most + 1e-9
-
-
-def test_a_band_is_the_interval_of_the_mean_at_each_point():
-    curves = np.random.default_rng(0).exponential(size=(9, 4)) * [1, 10, 100, 1000]
-    expected = scipy.stats.bootstrap([curves], np.mean, axis=0, method="percentile", rng=1)
-    np.testing.assert_allclose(stats.band(curves), expected.confidence_interval, rtol=0.04)
-
-
-@pytest.mark.parametrize("shift", [0, 2, -4])
-def test_the_p_value_of_one_task_is_mann_and_whitney_s(shift):
-    x, y = np.random.default_rng(0).normal(0, 3, (2, 8))
-    expected = scipy.stats.mannwhitneyu(x + shift, y[:6], method="exact").pvalue
-    assert stats.p_value([x + shift], [y[:6]]) == pytest.approx(expected, abs=0.015)
+def test_a_p_value_just_over_five_percent_gives_no_verdict(n, m, wins, p, verdict):
+    theirs, ours = np.arange(float(m)), np.linspace(-0.9, -0.1, n)
+    ours += np.diff(np.linspace(0, wins, n + 1).round())
+    assert scipy.stats.mannwhitneyu(ours, theirs, method="exact").pvalue == pytest.approx(p, 0.01)
+    assert stats.verdict(ours, theirs) == verdict
 
 
 def test_a_verdict_needs_enough_seeds_and_a_clear_gap():
     low, high = np.arange(4.0), np.arange(4.0) + 10
-    assert stats.verdict([high[:3]], [low[:3]]) == "too few seeds to tell"
-    assert stats.verdict([high], [low]) == "better"
-    assert stats.verdict([low], [high]) == "worse"
-    assert stats.verdict([low + 1], [low]) == "no clear difference"
-    assert stats.verdict([high[:3], high[:3] + 99], [low[:3], low[:3] + 99]) == "better"
+    assert stats.verdict(high[:3], low[:3]) == "too few seeds to tell"
+    assert stats.verdict(high, low) == "better"
+    assert stats.verdict(low + 1, low) == "no clear difference"
+    assert stats.verdict(high[:3], low[:3], high[:3] + 99, low[:3] + 99) == "better"
+    assert stats.verdict(*[high, low] * 2, *[low, high] * 2) == "no clear difference"

@@ -9,14 +9,11 @@ from pathlib import Path
 import psutil
 import pytest
 
+from plainrl import sweep as sweeping
+from plainrl.pool import share_out
 from plainrl.sweep import minutes
-from tests.command import invocations, start, stored, table_rows
-from tests.scripts import DQN, ROOT, saved_step
-
-
-def edit(old, new, path="idea.py"):
-    assert old in Path(path).read_text()
-    Path(path).write_text(Path(path).read_text().replace(old, new))
+from tests.command import edit, invocations, start, stored, table_rows
+from tests.scripts import DQN, ROOT, saved_step, wait_for
 
 
 def started(count):
@@ -65,6 +62,8 @@ def test_failed_and_cut_runs_are_named_and_only_they_are_run_again(plainrl):
         ("idea.py --set width", "NAME=VALUES"),
         ("idea.py --set width=1,", "empty value"),
         ("idea.py --set width=[1,", "JSON"),
+        ("idea.py --set width=10,000", "write numbers as 10000"),
+        ("idea.py" + "".join(f" --set x{i}=1,2,3,4,5,6,7,8,9,10" for i in range(9)), "over 1,000"),
         ("idea.py --seeds -1", "--seeds"),
         ("idea.py --jobs 0", "--jobs"),
         ("idea.py --partition gpu", "needs --slurm"),
@@ -143,21 +142,83 @@ def test_cores_and_gpus_are_shared_out(plainrl, monkeypatch, words, slots):
     assert {(calls[0]["threads"], calls[0]["gpu"]) for calls in invocations()} == slots
 
 
-def test_a_snapshot_sees_its_original_s_repository_and_an_edited_level_is_run_anew(plainrl):
+def test_a_snapshot_sees_its_original_s_repository(plainrl):
     os.renames("idea.py", "work/idea.py")
     subprocess.run(["git", "init", "-q", "work"], check=True)
-    additions = """
-def run_details(args):
-    return {"files": {"level": Path("level.txt").read_text()}}
+    question = 'os.system(f"git -C {Path(__file__).parent} rev-parse --show-toplevel")'
+    edit("BONUS = 0", f"BONUS = 0\n{question}", "work/idea.py")
+    plainrl("sweep", "work/idea.py", "--seeds", 1)
+    (log,) = Path("runs").glob("*/log.txt")
+    assert log.read_text().splitlines()[1:] == [str(Path("work").resolve())]
 
-os.system(f"git -C {Path(__file__).parent} rev-parse --show-toplevel")
-"""
-    edit("BONUS = 0", f"BONUS = 0{additions}", "work/idea.py")
-    for level in "aab":
-        Path("level.txt").write_text(level)
-        plainrl("sweep", "work/idea.py", "--seeds", 1)
-    logs = [log.read_text().splitlines() for log in Path("runs").glob("*/log.txt")]
-    assert [lines[1:] for lines in logs] == [[str(Path("work").resolve())]] * 2
+
+def scores(under="runs"):
+    return sorted(round(r["eval_return_mean"]) for r in stored("result.json", under).values())
+
+
+def test_an_edited_module_is_run_anew_and_reported_apart(plainrl):
+    edit("BONUS = 0", "from neighbour import BONUS")
+    for bonus, seeds, summary in (
+        (13, [1], "1 of 1 runs finished\n"),
+        (1003, [1, 2], "2 of 2 runs finished\n"),
+        (13, [1], "1 of them earlier"),
+    ):
+        Path("neighbour.py").write_text(f"BONUS = {bonus}")
+        assert summary in plainrl("sweep", "idea.py", "--seeds", *seeds)
+    assert scores() == [10, 1000, 1000]
+    assert sorted(row[1] for row in table_rows(plainrl("report", "runs"))) == ["1", "2"]
+
+
+def test_one_script_beside_two_versions_of_a_module_is_two_scripts(plainrl):
+    edit("BONUS = 0", "from neighbour import BONUS")
+    for folder, bonus in (("old", 13), ("new", 1003)):
+        Path(folder).mkdir()
+        Path(folder, "idea.py").write_text(Path("idea.py").read_text())
+        Path(folder, "neighbour.py").write_text(f"BONUS = {bonus}")
+    command = "sweep", "old/idea.py", "new/idea.py", "--seeds", 1
+    assert "2 of 2 runs finished\n" in plainrl(*command) and scores() == [10, 1000]
+    assert "2 of them earlier" in plainrl(*command)
+
+
+def test_a_larger_grid_that_imports_more_keeps_the_runs_of_the_smaller(plainrl):
+    Path("neighbour.py").touch()
+    edit("    run, stops =", "    args.width == 2 and __import__('neighbour')\n    run, stops =")
+    plainrl("sweep", "idea.py", "--seeds", 1, "--set", "width=1")
+    assert "1 of them earlier" in plainrl("sweep", "idea.py", "--seeds", 1, "--set", "width=1,2")
+
+
+def test_a_level_that_is_edited_during_a_sweep_is_never_mixed_in(plainrl):
+    Path("hold").touch()
+    Path("level.txt").write_text("13")
+    command = "sweep", "idea.py", "--jobs", 1, "--seeds", 1, 2, "--", "--level", "level.txt"
+    first = start(*command).wait_until(started(1))
+    Path("level.txt").write_text("1003")
+    Path("hold").unlink()
+    assert first.wait().status == 1 and "not started: level.txt has changed" in first.stdout
+    assert "2 of 2 runs finished\n" in plainrl(*command)
+    assert sorted(row[1] for row in table_rows(plainrl("report", "runs"))) == ["1", "2"]
+
+
+def test_an_edit_that_lands_as_a_run_starts_does_not_pass_for_the_old_content(plainrl):
+    Path("level.txt").write_text("13")
+    late = "if Path('edit').exists() and not args.max_minutes: Path('edit').replace('level.txt')"
+    edit("    run, stops =", f"    {late}\n    run, stops =")
+    Path("edit").write_text("1003")
+    command = "sweep", "idea.py", "--seeds", 1, "--", "--level", "level.txt"
+    assert "not counted: level changed" in plainrl(*command, status=1)
+    Path("level.txt").write_text("13")
+    assert "1 of 1 runs finished\n" in plainrl(*command) and scores() == [10, 1000]
+
+
+def test_a_run_that_outlives_its_sweep_is_left_alone(plainrl):
+    Path("hold").touch()
+    command = "sweep", "idea.py", "--seeds", 1, "--set", "api-key=hunter2"
+    os.kill((first := start(*command).wait_until(started(1))).pid, signal.SIGKILL)
+    first.wait()
+    summary = plainrl(*command, status=1)
+    Path("hold").unlink()
+    wait_for(lambda: stored("result.json"))
+    assert "running in another process" in summary and "hunter2" not in summary
 
 
 def test_time_limits_are_read_as_sbatch_reads_them():
@@ -165,15 +226,64 @@ def test_time_limits_are_read_as_sbatch_reads_them():
     assert list(map(minutes, texts)) == [90, 1.5, 150, 2160, 1470, 62.5]
 
 
+@pytest.mark.slow
+def test_dqn_gets_a_core_a_run_even_where_there_is_a_gpu(plainrl, monkeypatch):
+    source = (ROOT / "dqn_factory.py").read_text()
+    Path("idea.py").write_text(source)
+    edit("torch.ones(1, device=name).add(1).item()", "pass")  # as if every device worked
+    monkeypatch.setattr("joblib.cpu_count", lambda: 16)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    words = "idea.py --set munchausen-tau=0.01,0.03,0.1 -- --env-id CartPole-v1 --munchausen"
+    jobs, gpus = sweeping.make_jobs(sweeping.parse_args(words.split()))
+    assert len(share_out(None, len(jobs), gpus, jobs[0].plan.settings)) == len(jobs) == 9
+    assert all(job.plan.settings["munchausen"] for job in jobs)
+
+
+@pytest.mark.slow
 def test_a_real_script_and_its_edited_copy_go_from_a_sweep_to_a_table(plainrl):
     source = (ROOT / "dqn_factory.py").read_text()
     Path("idea.py").write_text(source.replace("mse_loss", "huber_loss"))
     flags = "--", *DQN.flags()
     plainrl.refuses("sweep", "idea.py", "--set", "gama=1", *flags, saying="--gama")
-    grid = "--seeds", 2, "--set", "head-sizes=[4,4]"
-    plainrl("sweep", "dqn_factory.py", "idea.py", *grid, *flags)
+    tau = "--set", "munchausen-tau=0.01,0.03,0.1"
+    plainrl.refuses("sweep", "idea.py", *tau, *flags, saying="does nothing without --munchausen")
+    plainrl("sweep", "dqn_factory.py", "--seeds", 2, "--set", "head-sizes=[4,4]", *flags)
+    (original,) = stored("config.json")
+    plainrl("sweep", "idea.py", "--seeds", 2, "--", "--config", original / "config.json")
     for run, config in stored("config.json").items():
         assert saved_step(run) == 64 and config["head_sizes"] == [4, 4]
         assert json.loads((run / "result.json").read_text())["eval_return_mean"] == 10
     rows = table_rows(plainrl("report", "runs", "--baseline", "idea.py", "--reach", 10))
     assert [row[:4] for row in rows] == [[x, "1", "64", "10.0"] for x in ("idea", "dqn_factory")]
+
+
+GAME = """
+import gymnasium as gym
+from tests.games import Counter
+
+class Mine(Counter):
+    def play(self, right):
+        return 10, True, False
+
+gym.register("Mine-v0", Mine, kwargs={"kind": "Discrete"})
+"""
+
+
+@pytest.mark.slow
+def test_a_real_script_is_run_anew_on_an_edited_environment_and_after_a_changed_resume(plainrl):
+    Path("mine.py").write_text(GAME)
+    flags = "--", *DQN.flags(), "--env-id", "mine:Mine-v0"
+    plainrl("sweep", "dqn_factory.py", "--seeds", 1, "--log-dir", "old", *flags)
+    edit("10,", "1000,", "mine.py")
+    for summary in ("1 of 1 runs finished\n", "1 of them earlier"):
+        assert summary in plainrl(
+            "sweep", "dqn_factory.py", "--seeds", 1, "--log-dir", "old", *flags
+        )
+    plainrl("sweep", "dqn_factory.py", "--seeds", 2, "--log-dir", "new", *flags)
+    rows = table_rows(plainrl("report", "old", "new"))
+    assert sorted(row[-1] for row in rows) == ["10.0", "1000.0, 1000.0"]
+
+    (run,) = stored("config.json", "new")
+    flags = "--resume", run, "--gamma", 0.5, "--total-timesteps", 80
+    assert DQN.start(*flags, cwd=Path.cwd(), env={"PYTHONPATH": f".:{ROOT}"}).wait().result
+    assert "gamma=0.99+0.5@64" in plainrl("report", "old", "new")

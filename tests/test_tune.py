@@ -9,7 +9,8 @@ from pathlib import Path
 import optuna
 import pytest
 
-from tests.command import invocations, start, stored, table_rows
+from tests.command import edit, invocations, start, stored, table_rows
+from tests.scripts import DQN, wait_for
 
 
 def test_the_search_prunes_outlives_failures_and_scores_its_winner_on_fresh_seeds(plainrl):
@@ -49,9 +50,78 @@ def test_a_stopped_search_goes_on_with_its_runs_and_an_edit_starts_another(plain
     Path("hold").unlink()
     assert "4 completed" in plainrl(*command, 4)
     assert sorted(map(len, invocations("runs/tune/trials"))) == [1, 1, 2, 2]
-    Path("idea.py").write_text(Path("idea.py").read_text().replace("BONUS = 0", "BONUS = 5"))
-    assert "1 completed" in plainrl(*command, 1)
+    best = Path("runs/tune/best.json").read_text()
+    edit("BONUS = 0", "BONUS = 5")
+    for _ in range(2):
+        assert "1 completed" in plainrl(*command, 1) and "runs/tune/best-2.json" in plainrl.stdout
+    assert Path("runs/tune/best.json").read_text() == best
     assert len(optuna.get_all_study_names("sqlite:///runs/tune/study.db")) == 2
+
+
+QUICK = "tune", "idea.py", "--seeds", 1, "--fresh-seeds", 2
+
+
+def tried(name):
+    return sorted(config[name] for config in stored("config.json", "runs/tune/trials").values())
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_every_choice_is_tried_and_none_twice(plainrl, jobs):
+    output = plainrl(*QUICK, "--range", "width=10,20,30,40", "--trials", 8, "--jobs", jobs)
+    assert "4 completed, 0 stopped early, 0 failed" in output and "no other settings" in output
+    assert tried("width") == [10, 20, 30, 40] and "The winner is --width=40" in output
+
+
+def test_the_same_command_tries_a_failed_trial_again(plainrl):
+    edit("args.width == 13", "(args.width == 40 and not Path('data').exists())")
+    command = *QUICK, "--range", "width=10,40", "--trials", 2
+    assert "1 completed, 0 stopped early, 1 failed" in plainrl(*command)
+    Path("data").touch()
+    assert "2 completed, 0 stopped early, 0 failed" in plainrl(*command)
+    assert json.loads(Path("runs/tune/best.json").read_text())["width"] == 40
+
+
+def test_a_trial_that_outlives_a_killed_search_is_counted_once_it_ends(plainrl):
+    Path("hold").touch()
+    command = *QUICK, "--range", "width=10,40", "--trials", 2, "--jobs", 1
+    first = start(*command).wait_until(lambda: invocations("runs/tune/trials"))
+    os.kill(first.pid, signal.SIGKILL)
+    first.wait()
+    output = plainrl(*command, status=1)
+    Path("hold").unlink()
+    assert "running in another process" in output and "2 of 2 trials left" in output
+    wait_for(lambda: stored("result.json", "runs/tune/trials"))
+    assert "2 completed, 0 stopped early, 0 failed" in plainrl(*command)
+
+
+@pytest.mark.parametrize(("name", "text"), [("config", '{"width": %d}'), ("level", "%d")])
+def test_an_edit_of_a_file_that_is_ranged_over_is_another_search(plainrl, name, text):
+    Path("a").write_text(text % 20)
+    for number, winner, best in ((10, "a", "best"), (30, "b", "best-2"), (40, "b", "best-3")):
+        Path("b").write_text(text % number)
+        output = plainrl(*QUICK, "--range", f"{name}=a,b", "--trials", 2)
+        assert f"The winner is --{name}={winner}" in output and f"{best}.json" in output
+    assert len(tried(name)) == 4  # a's run was kept
+    first, *_, fresh = table_rows(output)
+    assert float(fresh[3]) == pytest.approx(float(first[1]), abs=0.11)
+
+
+def test_a_trial_is_stopped_by_its_mean_so_far_and_not_by_its_best(plainrl):
+    # The fourth trial to start has a fine first seed, and a dreadful second.
+    score = "[0, 0, 0, 5][order] - 20 * (order == 3 and args.seed == 2)"
+    order = "len(list(run.parent.glob('*__1'))) - 1"
+    edit("    result = {", f"    order = {order}\n    score = {score}\n    result = {{")
+    command = "tune", "idea.py", "--range", "width=1,2,3,4", "--jobs", 1, "--fresh-seeds", 9
+    assert "3 completed, 1 stopped early" in plainrl(*command, "--trials", 4)
+    assert tried("seed") == [1] * 4 + [2] * 4 + [3] * 3
+
+
+@pytest.mark.slow
+def test_the_winner_of_a_real_script_is_a_config_for_it(plainrl):
+    command = "tune", "dqn_factory.py", "--seeds", 1, "--fresh-seeds", 2, "--trials", 2
+    assert "2 completed" in plainrl(*command, "--range", "gamma=0.5,0.6", "--", *DQN.flags())
+    args = DQN.args("--config", "runs/tune/best.json")
+    assert args.gamma in (0.5, 0.6) and args.total_timesteps == 64
 
 
 @pytest.mark.parametrize(
@@ -61,6 +131,7 @@ def test_a_stopped_search_goes_on_with_its_runs_and_an_edit_starts_another(plain
         ("--range width=9:3", "must rise"),
         ("--range learning-rate=0:1:log", "above 0"),
         ("--range learning-rate=0:1", "--learning-rate must be above 0"),
+        ("--range width=1,000:9,000", "write numbers as"),
         ("--range width=1-9", "LOW:HIGH"),
         ("--range exp-name=1:9", "not a number"),
         ("--range depth=1:9", "--depth"),
