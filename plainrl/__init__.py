@@ -6,12 +6,14 @@ Its modules are imported when they are needed: an exported policy must play with
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
-from plainrl.environment import make_env
 from plainrl.errors import UserError
 
 if TYPE_CHECKING:
+    from gymnasium import Env
+
     from plainrl.policy import Policy
 
 __all__ = ["UserError", "load_policy", "make_env"]
@@ -27,3 +29,13 @@ def load_policy(
     from plainrl.check import checked_policy
 
     return checked_policy(run, script)[0]
+
+
+def make_env(metadata: Mapping[str, str], **keywords: Any) -> Env[Any, Any]:
+    """The environment for an exported policy, from its file's metadata.
+
+    This imports the modules that the metadata names: use only files that you trust.
+    """
+    from plainrl.environment import Recipe
+
+    return Recipe.read(metadata).make(**keywords)

@@ -4,23 +4,21 @@ The policy gets the observations of the script's episodes. Playing on its own, i
 from the first rounding error, and an environment that ignores its seed could not be checked at all.
 """
 
-from contextlib import suppress
 from copy import deepcopy
-from dataclasses import dataclass
-from itertools import product, takewhile
+from dataclasses import dataclass, replace
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 import torch
 
 from environments.adapters import Envs
 from environments.adapters.base import Array
-from environments.adapters.making import Tidy, own_env
+from environments.adapters.making import own_env
 from environments.adapters.observations import has_mask, shows_mask
-from plainrl.errors import UserError, one_line, user_error
+from plainrl.environment import OneGame
+from plainrl.errors import one_line, user_error
 from plainrl.policy import Network, Policy
-from plainrl.saved import Place, Saved, contained
+from plainrl.saved import Enough, Place, Saved, contained
 
 EPISODES, STEPS = 50, 1000  # whichever comes first
 TOLERANCE = 1e-3  # as a share of the largest value that the script gave
@@ -36,14 +34,6 @@ class Turn:
     action: Any = None  # that the script then took
 
 
-class Enough(Exception):
-    """Ends an evaluation early."""
-
-
-def is_vector(env: Any) -> bool:
-    return isinstance(env, gym.vector.VectorEnv)
-
-
 def record(saved: Saved) -> list[Turn]:
     """The start of the script's evaluation, as the user's environment saw it."""
     turns: list[Turn] = []
@@ -56,7 +46,7 @@ def record(saved: Saved) -> list[Turn]:
         modes.update({part: part.training for part in saved.agent.modules()})
         if len(turns) >= STEPS:
             raise Enough
-        asks = not is_vector(env) and has_mask(env) and not shows_mask(env.observation_space)
+        asks = not saved.is_vector and has_mask(env) and not shows_mask(env.observation_space)
         mask = deepcopy(env.get_wrapper_attr("action_masks")()) if asks else None
         place = (last.episode + 1, 0) if action is None else (last.episode, last.step + 1)
         turns.append(Turn(*place, deepcopy(obs), mask, torch.get_rng_state()))
@@ -64,8 +54,7 @@ def record(saved: Saved) -> list[Turn]:
     changes = dict(eval_episodes=EPISODES, eval_e=0)
     if hasattr(saved.script, "saved_policy") and hasattr(saved.args, "num_minibatches"):
         changes |= dict(num_envs=1, num_minibatches=1)  # or it plays 16 games side by side
-    with suppress(Enough):
-        saved.play(note, False, **changes)
+    saved.play(note, False, **changes)
     for part, training in modes.items():  # as `evaluate` had them, for dropout and the like
         part.training = training
     return [turn for turn in turns if turn.action is not None]
@@ -73,7 +62,7 @@ def record(saved: Saved) -> list[Turn]:
 
 def replay(policy: Policy, turns: list[Turn]) -> dict[str, Array]:
     """Each of the policy's outputs, at each turn."""
-    outputs, hold = [], policy.recipe.skip_frames if policy.recipe else 1
+    outputs, hold = [], policy.recipe.skip_frames
     with torch.random.fork_rng(devices=[]):
         for turn in turns:
             if turn.step == 0:
@@ -104,40 +93,45 @@ def difference(found: Array, expected: Array, turns: list[Turn], allowed: float 
 def suspects(saved: Saved) -> str:
     """The likeliest cause: wrappers that a copy has added, which its user's environment lacks."""
     ours = "environments.", "gymnasium.wrappers.transform_observation.Flatten"
-    added = takewhile(lambda layer: not isinstance(layer, Tidy), saved.stack)
-    kinds = [type(layer) for layer in added if not is_vector(saved.env)]
+    kinds = [type(layer) for layer in saved.layers(object) if not saved.is_vector]
     names = [k.__name__ for k in kinds if not f"{k.__module__}.{k.__name__}".startswith(ours)]
     if names:
         return f"make_env adds {', '.join(names)}; give wrappers with --env-wrappers"
     return "all that `evaluate` and `make_env` do to an action must be in Agent.act or an Adapter"
 
 
+def build(saved: Saved, network: Network, takes_mask: bool) -> Policy:
+    env, recipe = saved.env, saved.recipe
+    assert recipe
+    for trained in (x for x in saved.given if isinstance(x, Envs)):
+        recipe.env_state = [*trained.state_dict()["states"], {}][0]
+
+    def script_s_env(render_mode: str | None = None) -> OneGame:
+        args = replace(saved.args, capture_video=bool(render_mode))
+        return OneGame(saved.script.make_envs(args, 1, evaluation=True), recipe.env_state)
+
+    seen, actions = env.observation_space, env.action_space
+    if saved.is_vector:
+        seen = env.single_observation_space
+        actions = own_env(saved.stack[0]).action_space if saved.stack else env.single_action_space
+    make_env = script_s_env if recipe.needs_script else recipe.make
+    has_state = hasattr(saved.agent, "initial_state")
+    state = saved.agent.initial_state(1).detach().numpy() if has_state else None
+    is_flat = not saved.is_vector
+    return Policy(network.run, seen, actions, recipe, make_env, is_flat, takes_mask, state)
+
+
 def checked_policy(run: Place, script: Place | None) -> tuple[Policy, Network, list[Turn]]:
     with contained():
         saved = Saved(run, script, [])
         turns = record(saved)
-        env, recipe, network = saved.env, saved.recipe, Network(saved)
-        if not turns or (not recipe and env.single_observation_space.dtype != np.uint8):
-            raise UserError("the script's `evaluate` must play in what adapters.make returns")
-        if is_vector(env):
-            seen = env.single_observation_space
-            actions = (
-                own_env(saved.stack[0]).action_space if saved.stack else env.single_action_space
-            )
-            for turn, buttons in product(turns, network.adapters):
-                turn.action = buttons.decode(turn.action)
-        else:
-            seen, actions = env.observation_space, env.action_space
-        for trained in saved.given:
-            if recipe and isinstance(trained, Envs):
-                recipe.env_state = [*trained.state_dict()["states"], {}][0]
-        has_state = hasattr(saved.agent, "initial_state")
-        state = saved.agent.initial_state(1).detach().numpy() if has_state else None
-        takes_mask = turns[0].mask is not None
-        policy = Policy(network.run, seen, actions, recipe, not is_vector(env), takes_mask, state)
-        problem = f"{run} would not play as its script evaluates it, so it is refused"
-        with user_error(f"{problem}: {suspects(saved)}", Exception):
-            found = replay(policy, turns)["action"]
-            if where := difference(found, np.array([turn.action for turn in turns]), turns):
+        network = Network(saved)
+        policy = build(saved, network, takes_mask=turns[0].mask is not None)
+        expected = np.array([turn.action for turn in turns])
+        for buttons in network.adapters if saved.is_vector else ():
+            expected = buttons.decode(expected)
+        problem = f"{run} would not play as its script evaluates it: {suspects(saved)}"
+        with user_error(problem, Exception):
+            if where := difference(replay(policy, turns)["action"], expected, turns):
                 raise ValueError(where)
     return policy, network, turns

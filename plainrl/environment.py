@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 import gymnasium as gym
 import numpy as np
@@ -28,6 +28,7 @@ class Recipe:
     env_state: dict[str, Any] = field(default_factory=dict)  # of wrappers, such as a normaliser
     mirror_frames: int | None = None
     skip_frames: int = 1
+    needs_script: bool = False  # a copy prepares the observations in a way of its own
 
     def metadata(self) -> dict[str, str]:
         public = adapters.without_secrets(vars(self))
@@ -36,14 +37,28 @@ class Recipe:
                 raise TypeError("it has a key that is not text, or a NaN")
         return {name: json.dumps(x) for name, x in public.items()} | {"env_id": public["env_id"]}
 
+    @classmethod
+    def read(cls, metadata: Mapping[str, str]) -> Self:
+        with user_error("this metadata is incomplete; export the run again", KeyError):
+            others = {x.name: json.loads(metadata[x.name]) for x in fields(cls)[1:]}
+            return cls(metadata["env_id"], **others)
+
     def make(self, render_mode: str | None = None, **keywords: Any) -> Env:
         kwargs = self.env_kwargs | keywords
         if HIDDEN in repr([kwargs, self.env_state]):
             raise UserError(f"give make_env each keyword that is {HIDDEN} in {kwargs}")
+        if self.needs_script:
+            raise UserError("only its script can make it; use load_policy(run).make_env()")
+        options: dict[str, Any] = dict(env_format=self.env_format)
         if self.env_frames is not None:
-            return OneGame(self, kwargs, render_mode)
-        options: dict[str, Any] = dict(render_mode=render_mode, env_format=self.env_format)
-        env = adapters.make(self.env_id, kwargs, self.env_wrappers, **options)
+            from common.atari import make_atari_envs  # slow to import
+
+            options |= dict(self.env_frames, env_kwargs=kwargs, env_wrappers=self.env_wrappers)
+            envs = make_atari_envs(self.env_id, 1, video=bool(render_mode), **options)
+            return OneGame(envs, self.env_state)
+        env = adapters.make(
+            self.env_id, kwargs, self.env_wrappers, render_mode=render_mode, **options
+        )
         set_state(env, self.env_state, frozen=True)
         if self.mirror_frames:
             env = Alternate(adapters.flatten(env), self.mirror_frames)
@@ -55,18 +70,13 @@ class Recipe:
 class OneGame(gym.Env[Any, Any]):
     """Stacks of frames, and the game's own actions and score. An episode is a whole game."""
 
-    def __init__(self, recipe: Recipe, kwargs: dict[str, Any], render_mode: str | None) -> None:
-        from common.atari import make_atari_envs  # slow to import
-
-        options: dict[str, Any] = dict(recipe.env_frames or {}, video=bool(render_mode))
-        options |= dict(env_kwargs=kwargs, env_wrappers=recipe.env_wrappers)
-        options |= dict(env_format=recipe.env_format, clip_rewards=False)
-        self.envs = make_atari_envs(recipe.env_id, 1, **options)
-        self.observation_space = self.envs.single_observation_space
-        self.action_space, self.render_mode = self.envs.single_action_space, render_mode
-        for env in getattr(self.envs.vector, "envs", ()):  # ale-py's emulators have none
-            self.action_space, self.envs.vector.restarts = own_env(env).action_space, False
-            set_state(env, recipe.env_state, frozen=True)
+    def __init__(self, envs: adapters.Envs, state: dict[str, Any]) -> None:
+        self.envs, envs.clip_rewards = envs, False
+        self.observation_space = envs.single_observation_space
+        self.action_space = envs.single_action_space
+        for env in getattr(envs.vector, "envs", ()):  # ale-py's emulators have none
+            self.action_space, envs.vector.restarts = own_env(env).action_space, False
+            set_state(env, state, frozen=True)
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         return self.envs.reset(seed=None if seed is None else [seed])[0][0], {}
@@ -83,13 +93,3 @@ class OneGame(gym.Env[Any, Any]):
 
     def close(self) -> None:
         self.envs.close()
-
-
-def make_env(metadata: Mapping[str, str], render_mode: str | None = None, **keywords: Any) -> Env:
-    """The environment for an exported policy, from its file's metadata.
-
-    This imports the modules that the metadata names: use only files that you trust.
-    """
-    with user_error(f"its environment cannot be made; {metadata.get('expects')}", KeyError):
-        found = {x.name: json.loads(metadata[x.name]) for x in fields(Recipe)[1:]}
-    return Recipe(metadata["env_id"], **found).make(render_mode, **keywords)

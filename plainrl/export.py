@@ -84,19 +84,19 @@ def describe(policy: Policy, dtype: Any) -> dict[str, str]:
     recipe = policy.recipe
     if policy.is_flat:
         expects = [f"{dtype} (batch, n): observations, flattened by gymnasium.spaces.flatten"]
-    elif recipe:
-        expects = ["uint8 (batch, planes, height, width): the last four frames, oldest first"]
+    elif recipe.needs_script:
+        expects = [f"{dtype}: a batch of observations from the script's make_envs"]
     else:
-        expects = ["uint8: a batch of observations from the script's make_envs"]
-    if recipe and recipe.skip_frames > 1:
+        expects = ["uint8 (batch, planes, height, width): the last four frames, oldest first"]
+    if recipe.skip_frames > 1:
         expects.append(f"hold each action for {recipe.skip_frames} steps")
-    if recipe and recipe.mirror_frames:
+    if recipe.mirror_frames:
         expects.append(f"play in environments.symmetry.Alternate(env, {recipe.mirror_frames})")
-    if recipe and recipe.env_state:
+    if recipe.env_state:
         expects.append("its wrappers have state, so make the environment with plainrl.make_env")
     if policy.takes_mask:
         expects.append("action_mask, bool (batch, choices): the environment's action_masks()")
-    metadata = recipe.metadata() if recipe else {}
+    metadata = recipe.metadata()
     if policy.initial_state is not None:
         expects.append("state: initial_state at an episode's start, and then the last next_state")
         metadata["initial_state"] = json.dumps(policy.initial_state[0].tolist())
@@ -108,8 +108,10 @@ def main(argv: list[str]) -> int:
     args = parse_args(argv)
     find_modules(args)
     policy, network, turns = checked_policy(args.run, args.script)
-    dtype = ("float64" if args.float64 else "float32") if policy.is_flat else "uint8"
-    example, metadata = policy.inputs(turns[0].obs, turns[0].mask), describe(policy, dtype)
+    example = policy.inputs(turns[0].obs, turns[0].mask)
+    floats = "float64" if args.float64 else "float32"
+    dtype = floats if policy.is_flat else example["observation"].dtype.name
+    metadata = describe(policy, dtype)
     try:
         model = convert(network, example | {"observation": example["observation"].astype(dtype)})
         where = verify(model, policy, turns, dtype)

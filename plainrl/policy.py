@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -13,9 +12,7 @@ from torch import Tensor, nn
 from environments.adapters import Flat
 from environments.adapters.base import Adapter, Array, Env
 from environments.adapters.images import Buttons
-from environments.adapters.making import Tidy
 from plainrl.environment import Recipe
-from plainrl.errors import UserError
 from plainrl.saved import Saved
 
 
@@ -24,10 +21,11 @@ class Network(nn.Module):
 
     def __init__(self, saved: Saved) -> None:
         super().__init__()
-        added = list(takewhile(lambda layer: not isinstance(layer, Tidy), saved.stack))
-        flat = [layer for layer in added if isinstance(layer, Flat)]
         # Images reach it as frames, so all that is left to do is to number the buttons.
-        self.adapters = [x for x in added if isinstance(x, Adapter if flat else Buttons)]
+        self.adapters, flat = (
+            saved.layers(Buttons if saved.is_vector else Adapter),
+            saved.layers(Flat),
+        )
         if hasattr(saved.script, "saved_policy"):  # a script of format 2 builds its own
             self.agent = saved.script.saved_policy(saved.run, saved.args)
             self.act, self.dtypes = self.agent.forward, [self.agent.example.dtype] * 2
@@ -65,7 +63,8 @@ class Policy:
     engine: Callable[[dict[str, Array]], dict[str, Array]]  # on batches
     observation_space: spaces.Space[Any]
     action_space: spaces.Space[Any]
-    recipe: Recipe | None
+    recipe: Recipe
+    make_env: Callable[..., Env]  # as the run had it, with its wrappers and their state
     is_flat: bool
     takes_mask: bool  # from the environment's action_masks()
     initial_state: Array | None
@@ -94,9 +93,3 @@ class Policy:
         if self.initial_state is not None:
             inputs["state"] = self.outputs.get("next_state", self.initial_state)
         return inputs
-
-    def make_env(self, render_mode: str | None = None, **keywords: Any) -> Env:
-        """The environment as the run had it, with its wrappers and their state."""
-        if self.recipe is None:
-            raise UserError("this script prepares its environments itself; use its make_envs")
-        return self.recipe.make(render_mode, **keywords)

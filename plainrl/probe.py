@@ -1,4 +1,7 @@
-"""Tries a script's flags before anything trains. It runs in a process of its own."""
+"""Tries a script's flags before anything trains. It runs in a process of its own.
+
+It must not import `environments` before the script does, which may have its own beside it.
+"""
 
 import json
 import os
@@ -9,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from plainrl.errors import UserError
-from plainrl.identity import Settings, essential
 from plainrl.importing import import_script, parse, refusals
 
 # A run with these sets everything up, and stops before its first step.
@@ -40,7 +42,7 @@ def visible_gpus() -> list[str]:
     return [str(index) for index in range(torch.cuda.device_count())]
 
 
-def plans(script: str, points: list[Settings]) -> list[dict[str, Any]]:
+def plans(script: str, points: list[Any], incidental: list[str]) -> list[dict[str, Any]]:
     """The fields of a `Plan` for each point, found as the script finds them for run.json."""
     try:
         from environments.adapters.identity import named_files, own_modules, paths_in
@@ -49,14 +51,14 @@ def plans(script: str, points: list[Settings]) -> list[dict[str, Any]]:
     modules, found = own_modules(script), []
     code = named_files(modules)
     for settings in points:
-        named = essential(settings) | {"exp_name": None}
+        named = settings | dict.fromkeys([*incidental, "exp_name"])
         watched = named_files({str(path): path for path in paths_in(named, "")})
         watched |= {modules[name]: sha for name, sha in code.items()}
         found.append(dict(settings=settings, files=named_files(named), code=code, watched=watched))
     return found
 
 
-def answer(path: str, to_parse: list[list[str]], to_rehearse: list[list[str]]) -> dict[str, Any]:
+def answer(path: str, incidental: list[str], to_parse: Any, to_rehearse: Any) -> dict[str, Any]:
     script = import_script(Path(path), "train")
     try:
         settings = [asdict(parse(script, flags)) for flags in to_parse]
@@ -64,7 +66,7 @@ def answer(path: str, to_parse: list[list[str]], to_rehearse: list[list[str]]) -
     except UserError as error:
         raise UserError(f"{path}: {error}") from error
     on_gpu = any(device.startswith("cuda") for device in devices)
-    return {"plans": plans(path, settings), "gpus": visible_gpus() if on_gpu else []}
+    return {"plans": plans(path, settings, incidental), "gpus": visible_gpus() if on_gpu else []}
 
 
 def main(exchange: Path) -> None:

@@ -89,7 +89,7 @@ def kept_checkpoints(directory: Path) -> list[Path]:
 def read_scores(directory: Path, clock: Array) -> Array:
     """The curve of the kept checkpoints. It is empty if the run has kept more since."""
     scores = read_json(directory / SCORES, list) if (directory / SCORES).exists() else []
-    if {x["steps"] for x in scores} < {int(kept.name) for kept in kept_checkpoints(directory)}:
+    if {int(kept.name) for kept in kept_checkpoints(directory)} - {x["steps"] for x in scores}:
         scores = []
     steps, minutes, _ = np.vstack([np.zeros(3), clock]).T
     rows = [

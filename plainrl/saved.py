@@ -5,8 +5,9 @@ import io
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, redirect_stderr, suppress
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -16,6 +17,7 @@ import torch
 
 from environments import adapters
 from environments.adapters.base import Env, layers
+from environments.adapters.making import Tidy
 from plainrl.environment import Recipe
 from plainrl.errors import UserError, read_json
 from plainrl.importing import bundled, import_script, parse, refusals
@@ -26,6 +28,10 @@ Listener = Callable[[Any, Any, float], None]
 
 FLATTENERS = gym.wrappers.FlattenObservation, gym.wrappers.ReshapeObservation
 FRAME_OPTIONS = "sticky_actions", "serve", "keep_grids", "legacy"
+
+
+class Enough(Exception):
+    """A listener's way to end an evaluation early."""
 
 
 def script_of(run: Path, script: Place | None) -> Any:
@@ -98,8 +104,21 @@ class Saved:
             patch.object(adapters, "make", self.make),
             patch.multiple(self.script, create=True, make_envs=self.make_envs, **hooks),
             refusals(self.script),
+            suppress(Enough),
         ):
-            return self.script.evaluate(*given, **self.named)
+            outcomes = self.script.evaluate(*given, **self.named)
+            if self.env is None:
+                raise UserError("the script must make its environments with adapters.make")
+            return outcomes
+
+    @property
+    def is_vector(self) -> bool:
+        return isinstance(self.env, gym.vector.VectorEnv)
+
+    def layers(self, kind: type) -> list[Any]:
+        """Of those that the script put over its user's environment."""
+        added = takewhile(lambda layer: not isinstance(layer, Tidy), self.stack)
+        return [layer for layer in added if isinstance(layer, kind)]
 
     def make(self, env_id: str, kwargs: Any = None, wrappers: Any = (), **options: Any) -> Any:
         options |= {"render_mode": "rgb_array"} if self.draws else {}
@@ -125,11 +144,12 @@ class Saved:
     def make_envs(self, *given: Any, **named: Any) -> Any:
         self.envs = envs = self.real["make_envs"](*given, **named)
         self.stack = [x for env in getattr(envs.unwrapped, "envs", [])[:1] for x in layers(env)]
-        if not isinstance(self.env, gym.vector.VectorEnv) and (
-            self.env is None or envs.single_observation_space.dtype == "uint8"
-        ):
-            self.recipe = None  # a copy that prepares its environments in a way of its own
-            self.tap(envs)
+        # A copy may pack the observations itself. The policy then takes those, provided that the
+        # environment's own cannot be mistaken for them.
+        if self.recipe and not self.is_vector and not self.layers(adapters.Flat):
+            shape = envs.single_observation_space.shape
+            self.recipe.needs_script = shape != self.env.observation_space.shape
+            return self.tap(envs) if self.recipe.needs_script else envs
         return envs
 
     def tap(self, env: Any) -> Any:

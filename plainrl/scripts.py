@@ -11,15 +11,15 @@ import tempfile
 from pathlib import Path
 
 from plainrl.errors import UserError, one_line, read_json, user_error, write_whole
-from plainrl.identity import Settings, digest, essential
+from plainrl.identity import INCIDENTAL, Settings, digest, essential
 from plainrl.importing import bundled
 from plainrl.jobs import Job, Plan, environment
 
-# Finds this package even in a clone that is not installed, but never before the script's modules.
+# Finds this package even if it is not installed or the script has another, and nothing beside it.
 PROBE = """import pathlib, sys
-sys.path.append(sys.argv[1])
+sys.path.insert(0, sys.argv[1])
 from plainrl import probe
-sys.path.pop()
+sys.path.pop(0)
 probe.main(pathlib.Path(sys.argv[2]))"""
 
 
@@ -69,7 +69,7 @@ class Script:
             scratch = Path(folder)
             lists = [[self.pinned(flags, scratch) for flags in x] for x in (to_parse, to_rehearse)]
             exchange = scratch / "exchange.json"
-            exchange.write_text(json.dumps([str(self.source.copy(scratch)), *lists]))
+            exchange.write_text(json.dumps([str(self.source.copy(scratch)), [*INCIDENTAL], *lists]))
             process = subprocess.run(
                 [sys.executable, "-P", "-c", PROBE, Path(__file__).parents[1], exchange],
                 env=environment(self.home) | {"WANDB_MODE": "disabled", "PYTHONUTF8": "1"},

@@ -7,7 +7,6 @@ This runs the code in the run's script.py: watch only runs that you trust.
 """
 
 import os
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +15,8 @@ os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
 import numpy as np
 import pygame
 
-from plainrl.check import Enough, is_vector
 from plainrl.errors import Parser, UserError, count, user_error
-from plainrl.saved import Saved, find_modules
+from plainrl.saved import Enough, Saved, contained, find_modules
 
 NO_SCREEN = "offscreen", "dummy"  # the drivers that SDL falls back on
 SIDE = 640  # pixels that a small picture is enlarged towards
@@ -32,7 +30,7 @@ class Window:
     def show(self, action: Any, _obs: Any, score: float) -> None:
         env, self.episodes = self.saved.env, self.episodes + (action is None)
         with user_error("the environment cannot draw itself", Exception):
-            pixels = np.asarray(env.render()[0] if is_vector(env) else env.render())
+            pixels = np.asarray(env.render()[0] if self.saved.is_vector else env.render())
             rgb = np.broadcast_to(np.atleast_3d(pixels)[..., :3], (*pixels.shape[:2], 3))
             picture = pygame.surfarray.make_surface(rgb.swapaxes(0, 1))
         # Gymnasium's own environments shut pygame down when they are closed.
@@ -47,7 +45,7 @@ class Window:
         for event in pygame.event.get([pygame.QUIT, pygame.KEYDOWN]):
             if event.type == pygame.QUIT or event.key in (pygame.K_ESCAPE, pygame.K_q):
                 raise Enough
-        fps = env.facts.fps if is_vector(env) else env.metadata.get("render_fps") or 30
+        fps = env.facts.fps if self.saved.is_vector else env.metadata.get("render_fps") or 30
         self.clock.tick(fps * self.speed)
 
 
@@ -67,9 +65,13 @@ def main(argv: list[str]) -> int:
         pygame.display.init()
     if pygame.display.get_driver() in NO_SCREEN:
         raise UserError(advice)
+    if pygame.display.get_driver() == "x11":  # or SDL would take MuJoCo's OpenGL context away
+        os.environ.setdefault("SDL_FRAMEBUFFER_ACCELERATION", "0")
     find_modules(args)
-    saved = Saved(args.run, args.script, argv[split + 1 :])
-    with suppress(Enough):
+    with contained():
+        saved = Saved(args.run, args.script, argv[split + 1 :])
+    with contained():
         outcomes = saved.play(Window(saved, args.speed).show, True, eval_episodes=args.episodes)
+    if outcomes:
         print("returns:", *(f"{outcome[0]:g}" for outcome in outcomes))
     return 0

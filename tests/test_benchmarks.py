@@ -1,46 +1,19 @@
-"""The released command lines of scores.py and plot.py, and the records of runs."""
+"""The records of runs, and the agents that are made from runs."""
 
 import json
-import sys
 import zipfile
 from pathlib import Path
 
 import pytest
 import torch
 
-from benchmarks import plot, race, record, revive, slim
+from benchmarks import race, record, revive, slim
 from plainrl.runs import read_directory
-from tests.command import invocations, stored, table_rows
-from tests.scripts import HIVE, PPO, ROOT, TRPO, Process, checkpoint
+from tests.command import table_rows
+from tests.scripts import HIVE, PPO, ROOT, TRPO, checkpoint
 
 
-def scores(*flags):
-    path, env = ROOT / "benchmarks/scores.py", {"PYTHONPATH": ""}
-    return Process(path, "idea.py", *flags, cwd=Path.cwd(), env=env, launcher=[sys.executable])
-
-
-def test_scores_outlives_a_failure_and_repeats_only_what_did_not_finish(plainrl):
-    flags = "--env-ids", "Buggy-v0", "A/B-v0", "--jobs", 2, "--width", 5, "--seeds", 1, 2
-    for calls in (1, 2):
-        process = scores(*flags).wait()
-        assert process.status == 1 and "2 of 4 runs finished" in process.stdout
-        assert list(map(len, invocations())) == [1, 1, calls, calls]
-    assert {config["width"] for config in stored("config.json").values()} == {5}
-    scores("--seed", 4).wait().assert_refused("--seeds")
-
-
-def test_scores_resumes_a_copy_from_before_auto_resume(plainrl):
-    source = Path("idea.py").read_text().replace("auto_resume: bool = False", 'resume: str = ""')
-    source = source.replace("Path(args.run_dir)", "Path(args.resume or args.run_dir)")
-    Path("idea.py").write_text(source.replace("args.auto_resume", "args.resume"))
-    flags = "--seeds", 1, "--total-timesteps", 30
-    assert scores(*flags, "--max-minutes", 0.002).wait().status == 1
-    assert scores(*flags).wait().status == 0
-    ((_, second),) = invocations()
-    assert second["first_step"] > 0
-
-
-def test_a_record_is_plotted_as_its_run_is_and_counts_once(plainrl, capsys):
+def test_a_record_is_plotted_as_its_run_is_and_counts_once(plainrl):
     with zipfile.ZipFile(ROOT / "tests/fixtures/format_1/dqn_factory.zip") as archive:
         archive.extractall("runs/old")
     record.main(Path("kept.json"), [Path("runs/old")], hardware="a toaster")
@@ -49,24 +22,17 @@ def test_a_record_is_plotted_as_its_run_is_and_counts_once(plainrl, capsys):
     tables = [plainrl("report", place, "--reach", 1) for place in ("runs", "kept.json")]
     assert table_rows(tables[0])[0][:6] == table_rows(tables[1])[0][:6]
 
-    plot.main(["runs", "kept.json", "--x", "minutes"])
-    assert "kept.json#1: a duplicate of runs/old" in capsys.readouterr().out
+    output = plainrl("report", "runs", "kept.json", "--x", "minutes", "--plot", "curves.png")
+    assert "kept.json#1: a duplicate of runs/old" in output
     assert Path("curves.png").exists()
 
 
 def test_a_recorded_command_says_that_its_peer_joined_a_swarm():
-    config = json.loads(json.dumps(vars(HIVE.args("--mode", "gradients"))))
-    first = "python ppo_atari_hivemind.py --mode gradients --seed 1"
+    config = json.loads(json.dumps(vars(HIVE.args("--mode", "gradients")), default=str))
+    first = "python ppo_atari_hivemind.py --seed 1 --mode gradients"
     assert record.command(config) == first
     joined = config | {"initial_peers": ["/ip4/127.0.0.1/tcp/1"]}
     assert record.command(joined) == f"{first} --initial-peers ADDRESS"
-
-
-@pytest.mark.parametrize("name", ["missing", "notes.json"])
-def test_plot_says_what_it_cannot_read(tmp_path, name):
-    (tmp_path / "notes.json").write_text('{"a": 1}')
-    process = Process(ROOT / "benchmarks/plot.py", name, cwd=tmp_path, launcher=[sys.executable])
-    process.wait().assert_refused(name)
 
 
 def test_a_race_pools_the_peers_games_in_order_of_time():

@@ -83,7 +83,7 @@ CASES = {
 
 
 @pytest.mark.parametrize(
-    "case", [pytest.param(name, marks=[slow] * (i >= 4)) for i, name in enumerate(CASES)]
+    "case", [pytest.param(name, marks=[slow] * (i >= 3)) for i, name in enumerate(CASES)]
 )
 def test_whole_episodes_match_the_script_s_evaluation(plainrl, case):
     policy = assert_both_play(plainrl, train(*CASES[case]))
@@ -185,6 +185,7 @@ def test_loading_leaves_no_trace_and_changed_spaces_are_refused(plainrl, monkeyp
         load_policy("run")
 
 
+@slow
 def test_a_policy_on_frames_samples_the_game_s_own_actions(plainrl):
     train(PPO, *game("Picture"))
     chances, saved = np.array([0.1, 0.3, 0.6]), checkpoint("run")
@@ -259,8 +260,12 @@ def unused("""
     expected = train(PPO, *game("Picture"), edits=edits)
     assert "the script's make_envs" in plainrl("export", "run")
     assert onnxruntime.InferenceSession("run/policy.onnx").get_inputs()[0].shape == ["batch", 16]
-    env = gym.wrappers.FlattenObservation(gym.make(game("Picture")[1]))
-    assert played(load_policy("run"), env) == expected
+    policy = load_policy("run")
+    assert played(policy, policy.make_env()) == expected
+    with pytest.raises(ValueError, match="the observation is not of"):
+        policy(np.zeros((4, 4)))
+    with pytest.raises(UserError, match="only its script"):
+        make_env(metadata())
 
 
 @slow

@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import psutil
+import pytest
 
 from tests.command import invocations, start, stored
 from tests.scripts import wait_for
@@ -14,6 +15,7 @@ REAL = "PLAINRL_TEST_SLURM" in os.environ
 SWEEP = "sweep", "idea.py", "--slurm", "--executor", "slurm" if REAL else "local"
 
 
+@pytest.mark.slow
 def test_a_job_that_runs_out_of_time_is_requeued_and_a_failure_is_named(plainrl):
     Path("hold").touch()
     grid = "--seeds", 1, "--set", "env-id=Buggy-v0,Game-v0"

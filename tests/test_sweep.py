@@ -175,6 +175,7 @@ def test_one_script_beside_two_versions_of_a_module_is_two_scripts(plainrl):
         Path(folder).mkdir()
         Path(folder, "idea.py").write_text(Path("idea.py").read_text())
         Path(folder, "neighbour.py").write_text(f"BONUS = {bonus}")
+    Path("old/plainrl.py").touch()  # as in another checkout, whose command is not this one
     command = "sweep", "old/idea.py", "new/idea.py", "--seeds", 1
     assert "2 of 2 runs finished\n" in plainrl(*command) and scores() == [10, 1000]
     assert "2 of them earlier" in plainrl(*command)

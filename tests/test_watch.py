@@ -35,9 +35,11 @@ def screen(tmp_path):
         server.terminate()
 
 
-@pytest.mark.parametrize(
-    "name", ["cleaner", *(pytest.param(x, marks=pytest.mark.slow) for x in ("pong", "bipedal"))]
-)
+# The emulator, a game that draws with pygame, and one that draws with OpenGL.
+SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in ("pong", "bipedal", "hopper")]
+
+
+@pytest.mark.parametrize("name", ["cleaner", *SLOW])
 def test_a_shipped_agent_plays_live_until_ctrl_c(plainrl, screen, name):
     variables, pixels = screen
     before = sorted((ROOT / "agents" / name).iterdir())
@@ -66,7 +68,6 @@ def test_closing_the_window_ends_it_and_mistakes_get_one_line(plainrl, monkeypat
     monkeypatch.setattr(watch, "NO_SCREEN", ())
     plainrl.refuses("watch", "nowhere", saying="not a run directory")
     plainrl.refuses("watch", "run", "--", "--sed", 1, saying="--sed")
-    plainrl("watch", "run", "--", "--env-id", DQN.game("Blind"), status=2)
-    assert "cannot draw itself" in plainrl.stderr
+    plainrl.refuses("watch", "run", "--", "--env-id", DQN.game("Blind"), saying="cannot draw")
     pygame.event.post(pygame.event.Event(pygame.QUIT))
     assert not plainrl("watch", "run")
