@@ -710,8 +710,9 @@ def user_error(advice: str, *kinds: type[Exception]) -> Iterator[None]:
     try:
         yield
     except kinds as error:
-        fault = error.errors()[0] if isinstance(error, ValidationError) else None
-        cause = f"--{fault['loc'][0]}: {fault['msg']}".replace("_", "-") if fault else str(error)
+        cause = str(error)
+        if isinstance(error, ValidationError) and (fault := error.errors()[0])["loc"]:
+            cause = f"--{fault['loc'][0]}: {fault['msg']}".replace("_", "-")
         raise UserError(f"{advice}: {' '.join(cause.split())[:400]}") from error
 
 
@@ -882,7 +883,9 @@ class Run(ExitStack):
         shown = adapters.without_secrets(self.history[-1]["settings"])
         if self.wandb:  # it would upload the command and its output, which may hold a secret
             options = dict(x_disable_meta=True, console="off", run_name=self.dir.name)
-            options["run_id"] = sha256(json.dumps(self.history[0]).encode()).hexdigest()[:16]
+            first = next(call for call in self.history if "time" in call)
+            birth = json.dumps({key: x for key, x in first.items() if key != "settings"})
+            options["run_id"] = sha256(birth.encode()).hexdigest()[:16]
             place = self.args.wandb_entity, self.args.wandb_project_name
             with user_error("--track cannot start; see `wandb login`", self.wandb.Error):
                 self.enter_context(self.wandb.init(*place, resume="allow", settings=options))
@@ -1093,7 +1096,8 @@ def read_config(path: Path, use: str) -> dict[str, Any]:
         raise UserError(f"{path}: unknown setting {name!r}; see --help, or the run's own script.py")
     if "resume" in config and "run_dir" in config:  # a run wrote it
         skipped |= set() if use == "resume" else PRIVATE
-        skipped |= set() if "env_format" in config else {"cuda_graphs"}  # format 2 had them on
+        if "env_format" not in config:  # before format 3, DQN had no schedule and graphs were on
+            config, skipped = {"anneal_lr": False} | config, skipped | {"cuda_graphs"}
         config = adapters.stored_settings(config, path.parent, use == "evaluate", __file__)
     else:
         config = read_preset(config) | config

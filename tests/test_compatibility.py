@@ -25,6 +25,7 @@ from tests.scripts import (
     same,
 )
 
+RELEASED = ROOT / "tests/fixtures/format_2/scripts.zip"
 SHARED = "Args PRESETS Run Run.log Run.writer UserError NonNegative train parse_args evaluate_saved"
 SHARED += " make_envs Agent Agent.act set_learning_rate"
 ATARI = "make_trunk Agent.inputs Agent.values Rollout.minibatch collect_rollout compute_gae"
@@ -33,7 +34,7 @@ DOCUMENTED = {
     PPO: ATARI,
     HIVE: f"{ATARI} Swarm.contribute Swarm.round Swarm.named_tensors",
     DQN: "dqn_loss Curiosity collect epsilon_at Replay.sample move_target",
-    BDQ: "dueling_q bin_values n_step_return td_target td_loss collect epsilon_at Replay.prioritize",
+    BDQ: "dueling_q bin_values n_step_return td_target td_loss collect Replay.prioritize",
     TRPO: "mlp Agent.inputs Batch collect estimate_advantages standardised_batch trpo_step ppo_loss"
     " value_loss all_mean shared_run",
 }
@@ -68,8 +69,11 @@ def test_every_released_flag_is_taken(script, tmp_path):
 
 def test_a_user_s_copy_of_a_released_script_trains_resumes_and_films(script, tmp_path):
     then = unpack(script, 2, tmp_path)
-    copy, more = tmp_path / "script.py", then["steps"] + 16
-    played = Process(copy, "--evaluate", tmp_path, "--device", "cpu", "--capture-video").wait()
+    shutil.unpack_archive(RELEASED, tmp_path)
+    copy, more = tmp_path / f"{script}.py", then["steps"] + 16
+    played = Process(
+        tmp_path / "script.py", "--evaluate", tmp_path, "--device", "cpu", "--capture-video"
+    ).wait()
     assert played.result["eval_returns"] == then["eval_returns"]
     resumed = Process(copy, "--resume", tmp_path, "--total-timesteps", more, "--device", "cpu")
     assert resumed.wait().result["steps"] == more
@@ -89,9 +93,10 @@ def test_a_user_s_copy_of_a_released_script_trains_resumes_and_films(script, tmp
     ids=str,
 )
 def test_such_a_copy_still_has_its_real_tasks(script, tmp_path, flags):
-    unpack(script, 2, tmp_path)
-    flags = *script.flags(steps=32), *flags.split(), "--eval-max-steps", 9
-    process = Process(tmp_path / "script.py", *flags, "--run-dir", tmp_path / "new").wait()
+    shutil.unpack_archive(RELEASED, tmp_path)
+    tiny = (flag for flag in script.flags(steps=32) if flag != "--no-anneal-lr")
+    flags = *tiny, *flags.split(), "--eval-max-steps", 9
+    process = Process(tmp_path / f"{script}.py", *flags, "--run-dir", tmp_path / "new").wait()
     assert (process.result["steps"], process.result["eval_length_mean"]) == (32, 9)
 
 
@@ -127,6 +132,7 @@ def test_a_stored_run_evaluates_and_resumes_whole(script, tmp_path, version):
     config = json.loads((tmp_path / "config.json").read_text())
     assert (config["gamma"], config["legacy_env"]) == (0.9, version == 1)
     assert config["env_format"] == max(version, 2) and not config.get("cuda_graphs")
+    assert config["anneal_lr"] == json.loads(files["config.json"]).get("anneal_lr", False)
 
     script.run("--resume", tmp_path, "--max-minutes", "None", "--total-timesteps", steps + 16)
     assert not same(checkpoint(tmp_path)["agent"], saved["agent"])

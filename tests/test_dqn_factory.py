@@ -279,7 +279,7 @@ def test_the_world_s_settings_come_from_flags_and_configs(tmp_path):
     ("flags", "words"),
     [
         ("--env-id DirtFactory-v0 --level bad.txt", ["bad.txt, line 2, column 2"]),
-        ("--env-id DirtFactory-v0 --view-radius 0", ["view_radius"]),
+        ("--env-id DirtFactory-v0 --view-radius 0", ["--view-radius"]),
         ("--env-id CartPole-v1 --num-agents 2", ["--num-agents", "only for"]),
         ("--batch-size 101", ["--batch-size", "--buffer-size"]),
     ],

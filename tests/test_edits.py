@@ -26,7 +26,7 @@ def weights_after(script, tmp_path):
 
 
 @pytest.fixture
-def swap_optimizer(monkeypatch):
+def swap_optimizer(script, monkeypatch):
     """Call it with a function of the weights, the rate, and the script's own way to make one."""
 
     def swap(make):
@@ -36,8 +36,8 @@ def swap_optimizer(monkeypatch):
 
             return call
 
-        for name in ("Adam", "AdamW"):
-            monkeypatch.setattr(torch.optim, name, stand_in_for(getattr(torch.optim, name)))
+        name = "AdamW" if script is DQN else "Adam"
+        monkeypatch.setattr(script.module, name, stand_in_for(getattr(torch.optim, name)))
 
     return swap
 

@@ -51,8 +51,8 @@ def test_a_function_that_several_scripts_have_is_the_same_in_each():
 def test_the_swarm_s_ppo_is_that_of_ppo_atari():
     ours = definitions(HIVE)
     differing = {name for name, code in definitions(PPO).items() if ours.get(name) != code}
-    changed = {"gradient_step", "update_agent", "update", "set_learning_rate", "train"}
-    assert differing == changed | {"Args.__post_init__", "run_details"}
+    changed = {"gradient_step", "update_agent", "set_learning_rate", "train"}
+    assert differing == changed | {"Args.__post_init__"}
 
 
 def test_a_script_runs_with_nothing_of_the_project_but_common_and_environments(script, tmp_path):

@@ -387,7 +387,7 @@ def test_an_array_that_is_changed_in_place_is_copied(script, run, monkeypatch):
         monkeypatch.setattr(script.module.Agent, "values", watch)
     script.train_here(run, *odd(script, "Odometer"), *["--n-step", 1] * (script is BDQ))
     if script in (BDQ, DQN):
-        pairs = checkpoint(run)["replay"]["rows"][:, [0, 5]].tolist()
+        pairs = (256 ** checkpoint(run)["replay"]["rows"][:, [0, 5]] - 1).round().tolist()
     assert len(pairs) >= 16 and all(after == before + 1 for before, after in pairs)
 
 

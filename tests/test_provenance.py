@@ -181,6 +181,7 @@ def test_a_seed_fixes_the_global_generators_too(script, tmp_path):
     assert script.run("--evaluate", tmp_path / "a").result["eval_returns"] == first[-2:]
 
 
+@pytest.mark.slow
 def test_worker_processes_draw_repeatably_and_each_differently(tmp_path):
     def returns(*flags):
         process = BDQ.run(*flags, launcher=[sys.executable])

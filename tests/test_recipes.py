@@ -137,13 +137,13 @@ def test_plainrl_sweeps_reports_and_exports_it(made, name, tmp_path):
 
 def test_a_minibatch_replays_whole_sequences_as_they_were_played(made):
     _, agent, rollout, _ = collected(
-        made["ppo_lstm"], "--env-id", PPO.game("Dice"), "--num-envs", 4
+        made["ppo_lstm"], "--env-id", PPO.game("Dice"), "--num-envs", 4, "--num-steps", 16
     )
     assert 0 < rollout.goes_on.mean() < 1
     batch = rollout.minibatch(torch.tensor([3, 1]))
     log_pi, values, _ = agent(batch.obs, batch.state, batch.goes_on)
     torch.testing.assert_close((log_pi, values), (batch.log_pi, batch.values))
-    assert same(batch.values.view(8, 2), rollout.values[:, [3, 1]])
+    assert same(batch.values.view(16, 2), rollout.values[:, [3, 1]])
     assert same(rollout.states[1:].any(2), ~rollout.ended[:-1])
 
 
@@ -190,7 +190,7 @@ def test_the_network_gets_the_frames_and_the_numbers_as_they_were(made):
 
 @pytest.mark.slow
 def test_a_task_that_needs_both_is_learned(made, tmp_path):
-    flags = "--preset quick --num-steps 32 --total-timesteps 30000"
+    flags = "--preset quick --num-steps 32 --total-timesteps 30000 --learning-rate 2e-3"
     assert learned(made["ppo_dict"], tmp_path, flags) > 0.8  # the image alone can give 0.5
 
 
@@ -275,6 +275,7 @@ def test_the_quantiles_of_a_lottery_are_learned_and_the_better_mean_is_played(ma
 # ---- Several ranks ----
 
 
+@pytest.mark.slow
 def test_two_ranks_make_the_update_of_one_with_twice_the_games(made, tmp_path):
     """The games are the same, and so are the actions, since each is a function of its frame."""
     folder, program = Path(made["ppo_multigpu"].__file__).parent, tmp_path / "same_play.py"

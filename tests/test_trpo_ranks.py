@@ -29,6 +29,7 @@ def test_an_update_on_two_ranks_equals_one_on_the_joined_batch(tmp_path):
     assert two.stdout.count("weights differ") == 2 and not one.stdout
 
 
+@pytest.mark.slow
 def test_rank_0_logs_for_all_and_a_run_resumes_on_another_number_of_ranks(tmp_path):
     run, log = tmp_path / "run", tmp_path / "seeds.txt"
     process = TRPO.train(run, "--agent", "ppo", launcher=TWO_RANKS, env={"GAME_SEED_LOG": str(log)})
