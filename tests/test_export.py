@@ -156,6 +156,17 @@ def test_a_policy_that_would_play_otherwise_is_refused(plainrl, script, flags, e
 
 
 @slow
+def test_an_adapter_that_a_copy_adds_is_exported_too(plainrl):
+    adapter = """class Doubled(adapters.base.Adapter):
+    def encode(self, obs, xp=np):
+        return 2 * obs
+
+def make_env("""
+    over_flat = "adapters.Flat(env, np.float64)", "Doubled(adapters.Flat(env, np.float64))"
+    assert_both_play(plainrl, train(TRPO, *PENDULUM, edits=[over_flat, ("def make_env(", adapter)]))
+
+
+@slow
 def test_observations_that_float32_cannot_hold_need_float64(plainrl):
     expected = train(TRPO, *game("Clock"))
     plainrl.capsys.readouterr()

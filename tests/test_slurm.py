@@ -30,6 +30,7 @@ def test_a_job_that_runs_out_of_time_is_requeued_and_a_failure_is_named(plainrl)
     assert [[call["threads"] for call in calls] for calls in invocations()] == [[2], [2, 2]]
 
 
+@pytest.mark.slow
 def test_ctrl_c_cancels_the_jobs_and_they_save(plainrl):
     Path("hold").touch()
     command = *SWEEP, "--seeds", 1, 2
