@@ -1070,7 +1070,8 @@ def parse_args(argv: list[str] | None = None) -> Args:
             groups[title][name] = Annotated[hints.pop(name), notes]
     table: Any = TypedDict  # with total=False, tyro returns only what was typed
     flags = table("Flags", {title: table(title, x, total=False) for title, x in groups.items()})
-    typed = tyro.cli(flags, args=argv, description=(__doc__ or "").split("\n")[0])
+    about, no_search = (__doc__ or "").split("\n")[0], [tyro.conf.HelptextFromCommentsOff]
+    typed = tyro.cli(flags, args=argv, description=about, config=no_search)
     return settle(dict(ChainMap(*typed.values())))
 
 

@@ -61,7 +61,7 @@ from numpy.typing import NDArray
 from pydantic import Field, Json, JsonValue, ValidationError, model_validator
 from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
-from torch.nn.utils import clip_grad_norm_
+from torch.nn.utils import clip_grad_norm_, parameters_to_vector
 from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.tensorboard import SummaryWriter
@@ -250,11 +250,11 @@ class Agent(nn.Module):
         q: Tensor = self.head(hidden)
         if self.value is not None:
             q = dueling_q(self.value(hidden), q)
-        q = q.unflatten(0, obs.shape[:2])
+        q = q.view(obs.shape[0], obs.shape[1], -1)
         # A masked observation ends with the legal actions. -inf would make 0 · Q a NaN.
         return q.where(obs[..., -self.num_actions :] > 0, -1e9) if self.masked else q
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def act(self, obs: Array | Tensor) -> Tensor:
         """Each agent's greedy action."""
         q: Tensor = self(torch.as_tensor(obs, device=self.device))
@@ -438,9 +438,11 @@ def update(
     weights = [p for group in optimizer.param_groups for p in group["params"]]
     for _ in range(args.gradient_steps):
         metrics = dqn_loss(agent, target, curiosity, replay.sample(args, rng, agent.device), args)
-        optimizer.zero_grad()
+        for p in weights:  # all that `optimizer.zero_grad()` does, in far less time
+            p.grad = None
         metrics["loss"].backward()
-        if args.max_grad_norm:
+        norm = parameters_to_vector(p.grad for p in weights if p.grad is not None).norm()
+        if args.max_grad_norm and norm > args.max_grad_norm:  # seldom, and so the check pays
             clip_grad_norm_(weights, args.max_grad_norm)
         optimizer.step()
     replay.fresh = 0
@@ -964,7 +966,8 @@ def parse_args(argv: list[str] | None = None) -> Args:
             groups[title][name] = Annotated[hints.pop(name), notes]
     table: Any = TypedDict  # with total=False, tyro returns only what was typed
     flags = table("Flags", {title: table(title, x, total=False) for title, x in groups.items()})
-    typed = tyro.cli(flags, args=argv, description=(__doc__ or "").split("\n")[0])
+    about, no_search = (__doc__ or "").split("\n")[0], [tyro.conf.HelptextFromCommentsOff]
+    typed = tyro.cli(flags, args=argv, description=about, config=no_search)
     return settle(dict(ChainMap(*typed.values())))
 
 

@@ -55,7 +55,7 @@ from pydantic import Field, Json, JsonValue, ValidationError, model_validator
 from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, Independent, Normal, kl_divergence
-from torch.nn.utils import clip_grad_norm_, parameters_to_vector
+from torch.nn.utils import parameters_to_vector
 from torch.optim import Adam, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.tensorboard import SummaryWriter
@@ -216,12 +216,6 @@ def all_moments(samples: Tensor) -> tuple[Tensor, Tensor]:
     return mean, all_mean((samples - mean).square().mean(0))
 
 
-def average_gradients(parameters: list[Tensor]) -> None:
-    gradients = [p.grad for p in parameters if p.grad is not None]
-    if world().size > 1:
-        assign(gradients, all_mean(parameters_to_vector(gradients)))
-
-
 def assign(tensors: Sequence[Tensor], vector: Tensor) -> None:
     """Copy the pieces of a flat vector into `tensors`."""
     for tensor, piece in zip(tensors, vector.split([t.numel() for t in tensors]), strict=True):
@@ -296,6 +290,9 @@ def mlp(inputs: int, outputs: int, output_gain: float, args: Args) -> nn.Sequent
     return layers.append(layer_init(nn.Linear(inputs, outputs), output_gain))
 
 
+UNCHECKED: Any = {"validate_args": False}  # on so few rows, the checks cost as much as the network
+
+
 class Agent(nn.Module):
     """A policy and a value network. The policy is Gaussian, or categorical for discrete actions."""
 
@@ -316,17 +313,17 @@ class Agent(nn.Module):
         return [p for p in weights if p.requires_grad]
 
     def inputs(self, obs: Tensor) -> Tensor:
-        return self.obs_normalizer.forward(obs).clamp(-10, 10)
+        return self.obs_normalizer.forward(obs).clamp_(-10, 10)
 
     def policy(self, obs: Tensor) -> Distribution:
         """From (batch, obs_size): a distribution of whole actions, (batch, action_size)."""
         outputs = self.actor(self.inputs(obs))
         if not self.options:
-            return Independent(Normal(outputs, self.log_std.exp(), validate_args=False), 1)
+            return Independent(Normal(outputs, self.log_std.exp(), **UNCHECKED), 1, **UNCHECKED)
         if self.masked:  # the observation then ends with the legal options
             outputs = outputs.where(obs[..., -outputs.shape[-1] :] > 0, -1e9)
         logits = outputs.unflatten(-1, (-1, self.options))
-        return Independent(Categorical(logits=logits, validate_args=False), 1)
+        return Independent(Categorical(logits=logits, **UNCHECKED), 1, **UNCHECKED)
 
     @torch.no_grad()
     def values(self, obs: Array) -> Array:
@@ -360,6 +357,7 @@ class Batch(NamedTuple):
     """A rollout made ready for learning, one row a step."""
 
     obs: Tensor
+    inputs: Tensor  # of the critic: `agent.inputs(obs)`
     actions: Tensor
     log_probs: Tensor
     advantages: Tensor  # standardised
@@ -420,13 +418,13 @@ def conjugate_gradient(product: Callable[[Tensor], Tensor], b: Tensor, iteration
 # ---- Collect, update, evaluate ----
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def collect(envs: Envs, obs: Array, agent: Agent, rollout: Rollout) -> tuple[Array, list[Episode]]:
     """Play on from `obs` to fill the rollout. Returns the next `obs` and the finished episodes."""
     episodes = []
     for t in range(len(rollout.obs)):
-        rollout.obs[t] = obs
-        rollout.actions[t] = agent.policy(torch.from_numpy(obs)).sample().numpy()
+        rollout.obs[t], policy = obs, agent.policy(torch.from_numpy(obs))
+        rollout.actions[t] = (policy.rsample() if policy.has_rsample else policy.sample()).numpy()
         obs, rollout.rewards[t], terminated, truncated, info = envs.step(rollout.actions[t])
         rollout.terminated[t], rollout.ended[t] = terminated, terminated | truncated
         rollout.next_obs[t] = info["next_obs"]
@@ -454,11 +452,12 @@ def standardised_batch(
     agent.return_normalizer.update(returns)
     obs, actions = (torch.from_numpy(x).flatten(0, 1) for x in (rollout.obs, rollout.actions))
     log_probs = agent.policy(obs).log_prob(actions)
-    return Batch(obs, actions, log_probs, advantages, agent.return_normalizer(returns))
+    targets = agent.return_normalizer(returns)
+    return Batch(obs, agent.inputs(obs), actions, log_probs, advantages, targets)
 
 
 def value_loss(agent: Agent, batch: Batch) -> Tensor:
-    return nn.functional.mse_loss(agent.critic(agent.inputs(batch.obs)).squeeze(1), batch.targets)
+    return nn.functional.mse_loss(agent.critic(batch.inputs).squeeze(1), batch.targets)
 
 
 def trpo_step(agent: Agent, batch: Batch, max_kl: float, args: Args) -> float:
@@ -470,16 +469,16 @@ def trpo_step(agent: Agent, batch: Batch, max_kl: float, args: Args) -> float:
     def surrogate_and_kl() -> tuple[Tensor, Tensor]:
         policy = agent.policy(batch.obs)
         ratio = (policy.log_prob(batch.actions) - batch.log_probs).exp()
-        surrogate = ratio * batch.advantages + args.ent_coef * policy.entropy()
-        return surrogate.mean(), kl_divergence(old_policy, policy).mean()
+        bonus = args.ent_coef and args.ent_coef * policy.entropy()
+        return (ratio * batch.advantages + bonus).mean(), kl_divergence(old_policy, policy).mean()
 
     surrogate, kl = surrogate_and_kl()
     before = all_mean(surrogate)
     gradient = all_mean(flat_grad(surrogate, parameters))
     fisher = fisher_product(kl, parameters, args.cg_damping)
     direction = conjugate_gradient(fisher, gradient, args.cg_iterations)
-    # The length at which the KL's quadratic model, half of sᵀFs, meets the limit.
-    full_step = direction * (2 * max_kl / (direction @ fisher(direction))).sqrt()
+    # The length at which the KL's quadratic model, half of sᵀFs, meets the limit. Here sᵀFs = sᵀg.
+    full_step = direction * (2 * max_kl / (direction @ gradient)).sqrt()
 
     with torch.no_grad():
         for tries in range(args.line_search_steps):
@@ -506,16 +505,20 @@ def ppo_loss(agent: Agent, batch: Batch, args: Args) -> Tensor:
 def descend(
     loss_of: Callable[[Batch], Tensor], optimizer: Optimizer, batch: Batch, epochs: int, args: Args
 ) -> None:
-    """Minibatch steps of the optimiser, with each gradient averaged over the ranks."""
+    """Minibatch steps of the optimiser. Each gradient is averaged over the ranks, then clipped."""
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     for _ in range(epochs):
-        for indices in torch.randperm(len(batch.obs)).split(args.minibatch_size):
-            loss = loss_of(Batch._make(column.index_select(0, indices) for column in batch))
-            optimizer.zero_grad()
-            loss.backward()
-            average_gradients(parameters)
-            if args.max_grad_norm:
-                clip_grad_norm_(parameters, args.max_grad_norm)
+        order = torch.randperm(len(batch.obs))
+        shuffled = (column.index_select(0, order).split(args.minibatch_size) for column in batch)
+        for minibatch in map(Batch, *shuffled):
+            for p in parameters:  # all that `optimizer.zero_grad()` does, in far less time
+                p.grad = None
+            loss_of(minibatch).backward()
+            gradients = [p.grad for p in parameters if p.grad is not None]
+            gradient = all_mean(parameters_to_vector(gradients))
+            excess = gradient.norm().item() / (args.max_grad_norm or math.inf)
+            if excess > 1 or world().size > 1:
+                assign(gradients, gradient / max(1, excess))
             optimizer.step()
 
 
@@ -1110,7 +1113,8 @@ def parse_args(argv: list[str] | None = None) -> Args:
             groups[title][name] = Annotated[hints.pop(name), notes]
     table: Any = TypedDict  # with total=False, tyro returns only what was typed
     flags = table("Flags", {title: table(title, x, total=False) for title, x in groups.items()})
-    typed = tyro.cli(flags, args=argv, description=(__doc__ or "").split("\n")[0])
+    about, no_search = (__doc__ or "").split("\n")[0], [tyro.conf.HelptextFromCommentsOff]
+    typed = tyro.cli(flags, args=argv, description=about, config=no_search)
     return settle(dict(ChainMap(*typed.values())))
 
 

@@ -164,7 +164,7 @@ def test_the_ppo_loss_by_hand():
     inputs, actions = torch.zeros(3, 3), torch.zeros(3, 1)  # so the means and values are 0
     log_probs = -0.5 * math.log(2 * math.pi) - torch.tensor([2, 2, 0.5]).log()
     batch = trpo.Batch(
-        inputs, actions, log_probs, torch.tensor([1.0, -1, -1]), torch.full((3,), 3.0)
+        inputs, inputs, actions, log_probs, torch.tensor([1.0, -1, -1]), torch.full((3,), 3.0)
     )
     entropy = 0.5 * math.log(2 * math.pi * math.e)
     loss = trpo.ppo_loss(agent, batch, replace(SMALL, ent_coef=0.1))

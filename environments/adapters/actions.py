@@ -51,6 +51,8 @@ class ActionMap:
         self.only_clips = not self.whole and not self.centre.any() and (self.radius == 1).all()
 
     def __call__(self, action: Any, xp: Any = np) -> Any:
+        if self.only_clips and xp is np and self.low.ndim == 1:  # the usual case, on every step
+            return np.minimum(np.maximum(action, self.low), self.high)
         action = action.reshape((*action.shape[:-1], *self.low.shape))
         if not self.only_clips:
             action = xp.asarray(self.centre) + xp.asarray(self.radius) * action
@@ -106,6 +108,7 @@ class Choices(Adapter):
             raise unsuitable(env, "Discrete or MultiDiscrete actions")
         self.sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
         self.start, self.shape = np.asarray(space.start), space.shape or ()
+        self.first = self.start[()]
         self.exists = np.arange(self.sizes.max()) < self.sizes[:, None]  # (choices, options)
         self.has_mask, self.mask_at = mask_at is not None, np.zeros(self.exists.shape, dtype=int)
         self.mask_at[self.exists] = mask_at if self.has_mask else 0
@@ -129,6 +132,8 @@ class Choices(Adapter):
         return xp.concat([obs, xp.asarray(mask, dtype=obs.dtype)], axis=-1)
 
     def decode(self, action: Any, xp: Any = np) -> Any:
+        if xp is np and action.ndim == 1 and not self.shape:  # the usual case, on every step
+            return self.start.dtype.type(action[0] + self.first)
         start = xp.asarray(self.start)
         action = action.reshape((*action.shape[:-1], *self.shape)) + start
         return xp.asarray(action, dtype=start.dtype)[()]
@@ -172,6 +177,8 @@ class Team(Choices):
         self.action_space = spaces.MultiDiscrete([self.options] * self.agents)
 
     def encode(self, obs: Any, xp: Any = np) -> Any:
+        if self.agents == 1 and not self.masked:
+            return obs[..., None, :]
         batch = obs.shape[:-1]
         parts = [obs[..., : self.size].reshape((*batch, self.agents, self.size // self.agents))]
         if self.agents > 1:
@@ -182,7 +189,7 @@ class Team(Choices):
                 choices = xp.asarray(np.arange(len(self.sizes)))
                 legal = legal[..., choices, xp.asarray(self.picks)].all(-1)[..., None, :]
             parts.append(xp.asarray(legal, dtype=obs.dtype))
-        return xp.concat(parts, axis=-1) if len(parts) > 1 else parts[0]
+        return xp.concat(parts, axis=-1)
 
     def decode(self, action: Any, xp: Any = np) -> Any:
         if self.combinations is not None:

@@ -31,6 +31,9 @@ class Task(Wrapper):
 
     def step(self, action: Any) -> Step:
         shaping, shaped, score, steps, ended = self.shaping, 0.0, 0.0, 0, False
+        is_plain = shaping.skip_frames == shaping.reward_scale == 1
+        if is_plain and not (shaping.fail_reward or shaping.bonus_weight):
+            return self.env.step(action)
         while steps < shaping.skip_frames and not ended:
             obs, reward, terminated, truncated, info = self.env.step(action)
             shaped += shaping.reward_scale * float(reward) + shaping.fail_reward * terminated

@@ -44,7 +44,7 @@ class Serial(SyncVectorEnv[Array, Array]):
         return np.array(obs, self.dtype), {"raw": list(raw)}
 
     def step(self, actions: Array) -> VectorStep:
-        steps = [env.step(action) for env, action in zip(self.envs, actions, strict=True)]
+        steps = [env.step(actions[i]) for i, env in enumerate(self.envs)]
         seen, rewards, terminated, truncated, raw = zip(*steps, strict=True)
         obs, info = np.array(seen, self.dtype), dict[str, Any](raw=list(raw))
         if any(terminated) or any(truncated):
