@@ -97,7 +97,7 @@ class Args:
     num_hidden_layers: Annotated[int, Field(ge=0, le=1000)] = 2  # tanh layers in each network
     init_log_std: float = -0.5  # a Gaussian policy's first log standard deviation
     gamma: Fraction = 0.995  # discount factor; at 0.99, Hopper can settle for diving forward
-    gae_lambda: Fraction = 0.95  # 0 gives one-step errors, 1 gives whole returns
+    gae_lambda: Fraction | None = None  # 0.95, or 0.99 for TRPO with discrete actions
     learning_rate: Positive = 6e-4  # Adam's: for the value network in TRPO, for both in PPO
     anneal_lr: bool = True  # lower it linearly, to zero at the last step
     minibatch_size: Count = 256  # each rank's samples in a step of Adam
@@ -175,7 +175,7 @@ RUN: dict[str, Any] = dict(
 )
 PRESETS: dict[str, dict[str, Any]] = {
     "run": RUN | dict(num_steps=1024, gae_lambda=0.98, max_kl=0.01, learning_rate=1e-3),
-    "run-ppo": RUN | dict(agent="ppo", num_steps=256, update_epochs=4, learning_rate=3e-4),
+    "run-ppo": RUN | dict(agent="ppo", gae_lambda=0.95, update_epochs=4, learning_rate=3e-4),
     "run-fast": dict(
         agent="ppo",
         env_id="LearningToRunFast-v0",
@@ -436,9 +436,10 @@ def estimate_advantages(agent: Agent, rollout: Rollout, args: Args) -> tuple[Ten
     """The advantages for the policy, and the returns for the critic, one row a step."""
     values = agent.values(rollout.obs)
     next_values = agent.values(rollout.next_obs) * ~rollout.terminated
-    advantages = compute_gae(
-        rollout.rewards, values, next_values, rollout.ended, args.gamma, args.gae_lambda
-    )
+    lam = args.gae_lambda
+    if lam is None:  # at 0.95, TRPO's full steps follow the critic's errors off CartPole's edge
+        lam = 0.99 if agent.options and args.agent == "trpo" else 0.95
+    advantages = compute_gae(rollout.rewards, values, next_values, rollout.ended, args.gamma, lam)
     returns = values + advantages
     return torch.from_numpy(advantages.ravel()), torch.from_numpy(returns.ravel())
 

@@ -131,6 +131,19 @@ def test_a_batch_has_standardised_gae_advantages():
     assert agent.return_normalizer.mean.item() == pytest.approx(gae.mean().item())
 
 
+@pytest.mark.parametrize(
+    ("agent_name", "kind", "lam"),
+    [("trpo", "Discrete", 0.99), ("ppo", "Discrete", 0.95), ("trpo", "Box", 0.95)],
+)
+def test_the_default_lambda(agent_name, kind, lam):
+    args = replace(SMALL, agent=agent_name, env_id=f"tests.games:Counter{kind}-v0")
+    agent, rollout = collected(args)
+    default, typed = (
+        trpo.estimate_advantages(agent, rollout, replace(args, gae_lambda=x)) for x in (None, lam)
+    )
+    assert same(default[0], typed[0])
+
+
 @pytest.mark.parametrize("max_kl", [1e-4, 0.01, 3.0])
 def test_an_accepted_step_improves_within_the_limit_and_trains_the_log_std(max_kl):
     agent, rollout = collected()
