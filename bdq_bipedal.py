@@ -1000,8 +1000,8 @@ def load_checkpoint(path: Path, **parts: Any) -> dict[str, Any]:
         saved = {"envs": {}} | torch.load(path, "cpu", weights_only=True, mmap=True)
         if saved["format_version"] > 3:
             raise ValueError(f"its format is {saved['format_version']}")
-        for name in parts.keys() - saved.keys():
-            raise ValueError(f"it holds no {name}; --evaluate and --init-from need none")
+        if missing := ", ".join(name for name in parts if name not in saved):
+            raise ValueError(f"it holds no {missing}; --evaluate and --init-from need none")
         for name, part in parts.items():
             if isinstance(part, Optimizer):  # today's settings, except where a scheduler rules
                 groups = zip(part.param_groups, saved[name]["param_groups"], strict=True)
@@ -1061,7 +1061,8 @@ def parse_args(argv: list[str] | None = None) -> Args:
     """`Args` gives the flags, and its headings and comments their help."""
     source, title = "".join(map(inspect.getsource, Args.__mro__[:-1])), ""
     hints, groups = get_type_hints(Args), defaultdict[str, Any](dict)
-    typed_as = {int: int | float, int | None: int | float | None, bool | None: bool}  # 1e6, --no-x
+    typed_as: dict[Any, Any] = {int: int | float, int | None: int | float | None}  # as in 1e6
+    typed_as |= {tuple[int, ...]: tuple[int | float, ...], bool | None: bool}
     hints = {name: typed_as.get(x, x) for name, x in hints.items()} | {"env_kwargs": str}
     for heading, name, about in re.findall(r"(?m)^\s+(?:# (.+):|(\w+): .*?(?:  # (.*))?)$", source):
         title, default = heading or title, f"(default: {getattr(Args, name, '{}')})"

@@ -245,6 +245,7 @@ def test_a_time_limit_is_bootstrapped_from_the_true_last_observation(tmp_path, n
     assert agent(torch.eye(3)).amax((1, 2)).tolist() == pytest.approx([0.6, 1, -1], abs=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("actions", "best", "settings"),
     [
@@ -347,6 +348,7 @@ def test_a_goal_that_cannot_be_checked_is_refused(tmp_path):
 # ---- Real Box2D ----
 
 
+@pytest.mark.slow
 def test_the_walker_trains_alike_in_subprocesses_and_is_shown(tmp_path):
     flags = "--env-id", "BipedalWalker-v3", "--eval-max-steps", 5, "--preset", "paper"
     assert BDQ.train(tmp_path / "a", *flags, "--capture-video").result["eval_length_mean"] == 5

@@ -80,6 +80,7 @@ def test_a_user_s_copy_of_a_released_script_trains_resumes_and_films(script, tmp
     assert len(curve(tmp_path, "charts/episodic_return")[0]) == more
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "flags"),
     [

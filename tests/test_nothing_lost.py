@@ -59,6 +59,7 @@ def test_a_directory_in_use_is_refused_and_its_lock_dies_with_its_process(script
     assert script.run("--resume", saved, "--total-timesteps", step + 16).status == 0
 
 
+@pytest.mark.slow
 def test_under_nohup_a_hangup_stays_ignored(script, run):
     process = start_forever(script, run, launcher=["nohup", sys.executable])
     process.wait_until(is_training(process))

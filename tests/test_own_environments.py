@@ -100,7 +100,11 @@ def test_a_wrapper_s_state_goes_on_in_a_resume_and_in_evaluation(script, run):
     assert script.run("--evaluate", run).result["eval_returns"] == [16, 17]
 
 
-@pytest.mark.parametrize(("script", "flags"), [(DQN, []), (BDQ, ["--async-envs"])], ids=str)
+@pytest.mark.parametrize(
+    ("script", "flags"),
+    [(DQN, []), pytest.param(BDQ, ["--async-envs"], marks=pytest.mark.slow)],
+    ids=str,
+)
 def test_gymnasium_s_normalisers_are_kept_and_frozen_and_the_logs_are_raw(
     script, run, monkeypatch, flags
 ):
@@ -312,6 +316,7 @@ def test_bytes_do_not_drown_the_small_numbers_beside_them_but_a_stored_run_keeps
             assert obs.ravel() == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_the_atari_console_s_memory_trains(run):
     flags = "--env-id", "ALE/Pong-v5", "--env-kwargs", '{"obs_type": "ram"}', "--eval-episodes", 0
     assert DQN.train(run, *flags, launcher=[sys.executable]).result["steps"] == 64
@@ -341,6 +346,7 @@ def test_spaces_that_changed_after_training_are_refused(run, tmp_path, before, a
     assert TRPO.train_here(tmp_path / "new", *flags)["finished"]
 
 
+@pytest.mark.slow
 def test_a_grid_s_codes_are_learned_from_and_an_earlier_run_keeps_its_grey_frames(run):
     screens = [np.full((5, 5, 3), 2, np.uint8) for _ in range(2)]
     screens[1][2, 2, 2] = 3

@@ -91,6 +91,7 @@ def test_a_signal_ends_all_ranks_and_the_checkpoint_is_whole(tmp_path, event):
         assert f"stopped at step {saved_step(tmp_path)}" in process.stderr
 
 
+@pytest.mark.slow
 def test_an_exception_on_one_rank_ends_all(tmp_path):
     options = dict(launcher=TWO_RANKS, env={"GAME_BUGGY_RANK": "1"})
     process = TRPO.train(tmp_path, game="Buggy", steps=10**9, **options)

@@ -38,6 +38,7 @@ def test_the_search_prunes_outlives_failures_and_scores_its_winner_on_fresh_seed
     assert f"{result['eval_return_mean']:.3g}" == tuned[-1].split(",")[0]
 
 
+@pytest.mark.slow
 def test_a_stopped_search_goes_on_with_its_runs_and_an_edit_starts_another(plainrl):
     Path("hold").touch()
     command = "tune", "idea.py", "--range", "learning-rate=0.5:1", "--jobs", 2, "--seeds", 1
@@ -81,6 +82,7 @@ def test_the_same_command_tries_a_failed_trial_again(plainrl):
     assert json.loads(Path("runs/tune/best.json").read_text())["width"] == 40
 
 
+@pytest.mark.slow
 def test_a_trial_that_outlives_a_killed_search_is_counted_once_it_ends(plainrl):
     Path("hold").touch()
     command = *QUICK, "--range", "width=10,40", "--trials", 2, "--jobs", 1
