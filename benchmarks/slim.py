@@ -14,6 +14,7 @@ import torch
 import tyro
 
 from benchmarks.record import TRACE, command
+from environments.adapters import without_secrets
 from plainrl.runs import read_directory
 
 PLACES = {"run_dir": None, "resume": None, "config": None, "log_dir": "runs"}
@@ -35,18 +36,21 @@ def main(
     script = importlib.import_module(run.name)
     best = run.config.get("eval_policy") == "best" and (source / "best.pt").exists()
     saved = torch.load(source / ("best.pt" if best else "checkpoint.pt"), weights_only=True)
-    kept = {name: saved[name] for name in ("format_version", "global_step", "recent_returns")}
+    names = "format_version", "global_step", "recent_returns", "envs"
+    kept = {name: saved[name] for name in names if name in saved}
     kept["agent"] = {
         name: tensor.half() if half and name.endswith("weight") else tensor
         for name, tensor in saved["agent"].items()
     }
     output.mkdir(parents=True)
     torch.save(kept, output / "checkpoint.pt")
-    script.write_json(output / "config.json", run.config | PLACES | {"num_threads": None})
+    config = without_secrets(run.config | PLACES | {"num_threads": None})
+    script.write_json(output / "config.json", config)
     calls = [{key: call[key] for key in TRACE if key in call} for call in run.invocations]
     script.write_json(output / "run.json", {"command": command(run.config), "invocations": calls})
 
     flags = ["--evaluate", str(output), "--eval-episodes", str(episodes)]
+    flags += ["--env-kwargs", json.dumps(run.config.get("env_kwargs", {}))]
     args = script.parse_args([*flags, "--env-id", env_id or run.config["env_id"]])
     result = script.evaluate_saved(output, args)
     script.write_json(output / "result.json", result)

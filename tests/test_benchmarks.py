@@ -86,3 +86,18 @@ def test_a_revived_run_goes_on_with_its_weights_curve_and_schedule(tmp_path):
 
     with pytest.raises(SystemExit, match="has 0 runs"):
         revive.main(agent, tmp_path / "other", ROOT / "benchmarks/results/ppo_atari.json")
+
+
+def test_a_slim_agent_keeps_its_wrappers_state_and_no_secret(tmp_path):
+    flags = (
+        "--env-id",
+        "tests.odd_games:OnlineBox-v0",
+        "--env-wrappers",
+        "tests.odd_games:Curriculum",
+    )
+    flags += "--env-kwargs", '{"api_key": "swordfish", "server": 1}'
+    trained = TRPO.train_here(tmp_path / "run", *flags)
+    slim.main(tmp_path / "run", tmp_path / "slim", episodes=2)
+    result = json.loads((tmp_path / "slim/result.json").read_text())
+    assert result["eval_returns"] == trained["eval_returns"] == [8, 9]
+    assert "swordfish" not in "".join(f.read_text() for f in tmp_path.glob("slim/*.json"))
