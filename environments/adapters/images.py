@@ -102,7 +102,7 @@ class Bytes(gym.ObservationWrapper[Array, Any, Array]):
             self.low, self.scale = low, 255 / (high - low)
         else:
             raise gym.error.Error(
-                f"its image needs finite bounds, not {low:g} and {high:g}; {TIGHTEN}"
+                f"its image needs finite bounds that fit it, not {low:g} to {high:g}; {TIGHTEN}"
             )
 
     def observation(self, observation: Array) -> Array:
