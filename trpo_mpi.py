@@ -418,13 +418,14 @@ def conjugate_gradient(product: Callable[[Tensor], Tensor], b: Tensor, iteration
 # ---- Collect, update, evaluate ----
 
 
-@torch.inference_mode()
 def collect(envs: Envs, obs: Array, agent: Agent, rollout: Rollout) -> tuple[Array, list[Episode]]:
     """Play on from `obs` to fill the rollout. Returns the next `obs` and the finished episodes."""
     episodes = []
     for t in range(len(rollout.obs)):
-        rollout.obs[t], policy = obs, agent.policy(torch.from_numpy(obs))
-        rollout.actions[t] = (policy.rsample() if policy.has_rsample else policy.sample()).numpy()
+        with torch.inference_mode():
+            policy = agent.policy(torch.from_numpy(obs))
+            actions = policy.rsample() if policy.has_rsample else policy.sample()  # the faster
+        rollout.obs[t], rollout.actions[t] = obs, actions.numpy()
         obs, rollout.rewards[t], terminated, truncated, info = envs.step(rollout.actions[t])
         rollout.terminated[t], rollout.ended[t] = terminated, terminated | truncated
         rollout.next_obs[t] = info["next_obs"]

@@ -205,6 +205,18 @@ def test_actions_are_stored_unclipped():  # the game itself asserts that it gets
     assert actions.std() == pytest.approx(math.e, rel=0.2)
 
 
+def test_an_environment_can_train_a_network_of_its_own(monkeypatch):
+    model = nn.Linear(1, 1)
+
+    def play(game, right):
+        model(torch.ones(1)).backward()
+        return 0.0, True, False
+
+    monkeypatch.setattr("tests.games.Match.play", play)
+    collected()
+    assert model.bias.grad == SMALL.num_envs * SMALL.num_steps
+
+
 def test_shaping_is_seen_by_the_learner_only():
     shaped = replace(SMALL, skip_frames=3, reward_scale=2, fail_reward=-100)
     rollout = collected(replace(shaped, env_id=TRPO.game("Counter")))[1]
