@@ -1,7 +1,7 @@
 """Deep Q-learning (DQN) with independent extensions, in the dirt factory.
 
     python dqn_factory.py --seed 1
-    python dqn_factory.py --num-agents 2 --level shelves --doors
+    python dqn_factory.py --preset thorough --num-agents 2 --level shelves --doors
     python dqn_factory.py --env-id CartPole-v1
 
 DQN is from Mnih et al. 2015, here with a squared error, AdamW and a nearly hard target update.
@@ -9,6 +9,7 @@ Each of these has a switch, and they combine freely:
 
     --dueling           Wang et al. 2016 (arXiv:1511.06581)
     --double-q          van Hasselt et al. 2016 (arXiv:1509.06461)
+    --n-step            Sutton and Barto 2018, section 7.1
     --munchausen        Vieillard et al. 2020 (arXiv:2007.14430)
     --curiosity         Pathak et al. 2017 (arXiv:1705.05363)
     --reg-weight        DQNReg, Co-Reyes et al. 2021 (arXiv:2101.03958)
@@ -89,7 +90,7 @@ class Args(Settings):  # the factory's settings are flags too
     # Everyday:
     env_id: str = "DirtFactory-v0"  # or any Gymnasium id with Discrete or MultiDiscrete actions
     total_timesteps: Count = AUTO  # 100,000 in the factory, and 300,000 elsewhere
-    preset: str | None = None  # a group of settings: plain
+    preset: str | None = None  # a group of settings: plain, or thorough for the factory
     seed: Whole = 1  # of the weights, the sampling and the environments
     run_dir: Path | None = None  # this run's directory, in place of a new one under --log-dir
     resume: Path | None = None  # go on with the run in this directory
@@ -100,7 +101,7 @@ class Args(Settings):  # the factory's settings are flags too
     # DQN:
     trunk_sizes: Annotated[tuple[Width, ...], Field(min_length=1)] = (128, 128)  # layers' widths
     buffer_size: Count = 50_000  # transitions kept for replay
-    batch_size: Count = 64  # transitions in a gradient step
+    batch_size: Count = AUTO  # transitions in a gradient step: 64 in the factory, or 128
     learning_starts: Whole = 1_000  # environment steps before the first update
     train_frequency: Count = 4  # steps per update
     train_frequency_unit: Literal["steps", "episodes"] = "steps"  # what that counts
@@ -109,7 +110,8 @@ class Args(Settings):  # the factory's settings are flags too
     anneal_lr: bool = AUTO  # lower it linearly, to zero at the last step; off in the factory
     weight_decay: NonNegative = 1e-3  # AdamW's
     max_grad_norm: Positive | None = 10.0  # limit on the norm of the whole gradient
-    gamma: Fraction = 0.99  # discount factor
+    gamma: Fraction = AUTO  # discount factor: 0.99 in the factory, or 0.995
+    n_step: Width = AUTO  # rewards summed before the target bootstraps: 1 in the factory, or 10
     target_network_frequency: Count = AUTO  # in steps: 5,000 in the factory, 250 elsewhere
     tau: Fraction = 0.95  # the target network then moves this much of the way to the online one
     start_e: Fraction = 1.0  # each agent's chance epsilon of a random action, at the first step
@@ -120,7 +122,7 @@ class Args(Settings):  # the factory's settings are flags too
     # Extension:
     dueling: bool = True  # separate value and advantage heads
     head_sizes: tuple[Width, ...] = ()  # widths of hidden layers in each head
-    double_q: bool = False  # the online network picks the next action, or the next policy
+    double_q: bool = AUTO  # the online network picks the next action or policy; off in the factory
     munchausen: bool = AUTO  # add the scaled log-policy to the reward; on in the factory
     munchausen_tau: Positive = 0.03  # temperature of its policy
     munchausen_alpha: Fraction = 0.9  # weight of its bonus
@@ -168,28 +170,54 @@ class Args(Settings):  # the factory's settings are flags too
             super().__post_init__()
         except ValueError as error:  # its message starts with the setting's name
             raise UserError(f"--{str(error).replace('_', '-')}") from error
-        if self.batch_size > self.buffer_size:
-            raise UserError(f"--batch-size must be at most --buffer-size ({self.buffer_size})")
+        if self.n_step is None and (self.munchausen or self.curiosity):
+            vars(self)["n_step"] = 1  # their bonuses are worked out for one step
         for name, (in_factory, elsewhere) in BY_TASK.items():
             if getattr(self, name) is None:
                 vars(self)[name] = in_factory if "DirtFactory" in self.env_id else elsewhere
                 for own in () if vars(self)[name] else vars(self):  # such as munchausen_tau
                     if own.startswith(f"{name}_") and vars(self)[own] != getattr(Args, own):
                         raise UserError(f"--{own.replace('_', '-')} does nothing without --{name}")
+        if self.batch_size > self.buffer_size:
+            raise UserError(f"--batch-size must be at most --buffer-size ({self.buffer_size})")
 
 
 # What a setting that is left at AUTO becomes: in the factory, and on other tasks.
 BY_TASK: dict[str, tuple[Any, Any]] = dict(
     total_timesteps=(100_000, 300_000),
+    batch_size=(64, 128),
+    gamma=(0.99, 0.995),
+    n_step=(1, 10),
     target_network_frequency=(5_000, 250),
     anneal_lr=(False, True),
+    double_q=(False, True),
     munchausen=(True, False),
     curiosity=(True, False),
     reg_weight=(0.1, 0.0),
 )
 PRESETS: dict[str, dict[str, Any]] = {
     "plain": dict(
-        dueling=False, munchausen=False, curiosity=False, reg_weight=0.0, combined_replay=False
+        n_step=1,
+        dueling=False,
+        double_q=False,
+        munchausen=False,
+        curiosity=False,
+        reg_weight=0.0,
+        combined_replay=False,
+    ),
+    "thorough": dict(
+        total_timesteps=300_000,
+        buffer_size=300_000,
+        batch_size=128,
+        anneal_lr=True,
+        gamma=0.95,
+        n_step=3,
+        target_network_frequency=1_000,
+        exploration_fraction=0.1,
+        curiosity=False,
+        reg_weight=0.0,
+        frame_stack=2,  # which way it came
+        env_wrappers=("gymnasium.wrappers:NormalizeObservation",),  # dirt is 0.1, beside walls of 1
     ),
 }
 
@@ -292,9 +320,9 @@ class Curiosity(nn.Module):
 class Batch(NamedTuple):
     obs: Tensor  # (batch, agents, obs_size)
     actions: Tensor  # (batch, agents)
-    rewards: Tensor  # (batch, 1), the team's
-    next_obs: Tensor  # the true last observation where the episode ended
-    alive: Tensor  # (batch, 1): 0 after a terminal state, but 1 after a time limit
+    rewards: Tensor  # (batch, 1), the team's: the discounted sum over k ≤ n steps
+    next_obs: Tensor  # after those k; the true last observation where the episode ended
+    alive: Tensor  # (batch, 1): 0 after a terminal state, and otherwise gamma^(k - 1)
 
 
 class Replay:
@@ -303,20 +331,30 @@ class Replay:
     # A run cannot resume with others of these, since its transitions would be of another task.
     depends_on = "env_id", "env_kwargs", "env_wrappers", *(f.name for f in fields(Settings))
 
-    def __init__(self, envs: Envs, capacity: int) -> None:
+    def __init__(self, envs: Envs, args: Args) -> None:
         self.agents, obs_width = envs.obs_shape[0], math.prod(envs.obs_shape)
         self.widths = [obs_width, self.agents, 1, obs_width, 1]
         with user_error("no room for the replay; lower --buffer-size", MemoryError, ValueError):
-            self.rows = np.zeros((capacity, sum(self.widths)), dtype=np.float32)
-        self.added, self.episodes = 0, 0
+            self.rows = np.zeros((args.buffer_size, sum(self.widths)), dtype=np.float32)
+        self.added, self.episodes, self.gamma = 0, 0, args.gamma
         self.fresh = 0  # transitions added since the last update
+        # The episode's last rows, which have fewer than n steps so far.
+        self.growing: deque[Array] = deque(maxlen=min(args.n_step, args.buffer_size) - 1)
 
     def __len__(self) -> int:
         return min(self.added, len(self.rows))
 
     def add(self, transition: tuple[Array, ...], ended: bool) -> None:
-        """Store the fields of a `Batch`, for one step."""
-        self.rows[self.added % len(self.rows)] = np.concatenate(transition, axis=None)
+        """Store the fields of a `Batch`, for one step, and lengthen the steps before it."""
+        new, reward = self.rows[self.added % len(self.rows)], sum(self.widths[:2])
+        new[:] = np.concatenate(transition, axis=None)
+        for row in self.growing:
+            discount = self.gamma * row[-1]
+            row[reward] += discount * new[reward]
+            row[reward + 1 : -1], row[-1] = new[reward + 1 : -1], discount * new[-1]
+        self.growing.append(new)
+        if ended:
+            self.growing.clear()
         self.added += 1
         self.fresh += 1
         self.episodes += ended
@@ -491,7 +529,7 @@ def train(args: Args) -> dict[str, Any]:
         agent, curiosity = Agent(envs, args, device), Curiosity(envs, args).to(device)
         if args.init_from and not args.resume:
             load_agent(args.init_from, agent, envs, args)
-        target, replay = copy.deepcopy(agent), Replay(envs, args.buffer_size)
+        target, replay = copy.deepcopy(agent), Replay(envs, args)
         weights = [*agent.parameters(), *curiosity.parameters()]
         optimizer = AdamW(weights, args.learning_rate, weight_decay=args.weight_decay, fused=True)
         optimizer.register_load_state_dict_pre_hook(split_moments)

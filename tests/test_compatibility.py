@@ -134,6 +134,7 @@ def test_a_stored_run_evaluates_and_resumes_whole(script, tmp_path, version):
     assert (config["gamma"], config["legacy_env"]) == (0.9, version == 1)
     assert config["env_format"] == max(version, 2) and not config.get("cuda_graphs")
     assert config["anneal_lr"] == json.loads(files["config.json"]).get("anneal_lr", False)
+    assert config.get("n_step", 1) == json.loads(files["config.json"]).get("n_step", 1)
 
     script.run("--resume", tmp_path, "--max-minutes", "None", "--total-timesteps", steps + 16)
     assert not same(checkpoint(tmp_path)["agent"], saved["agent"])

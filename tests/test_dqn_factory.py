@@ -52,7 +52,7 @@ def networks(args):
 
 def played(args, steps, epsilon=1.0):
     envs, agent, *_ = networks(args)
-    replay, rng = dqn.Replay(envs, args.buffer_size), np.random.default_rng(0)
+    replay, rng = dqn.Replay(envs, args), np.random.default_rng(0)
     obs, _ = envs.reset(seed=[0])
     for _ in range(steps):
         obs, _ = dqn.collect(envs, obs, agent, replay, epsilon, rng)
@@ -195,6 +195,29 @@ def test_combined_replay_holds_the_newest_up_to_a_quarter(fresh, forced):
     assert not newest <= set(uniform.rewards.ravel().tolist())
 
 
+@pytest.mark.parametrize(("alive", "last_discounts"), [(0, [0, 0, 0]), (1, [0.25, 0.5, 1])])
+def test_a_row_grows_to_n_steps_but_not_past_its_episode(alive, last_discounts):
+    args = replace(SMALL, n_step=3, gamma=0.5, buffer_size=6, batch_size=6)
+    replay = played(args, 0)[0]
+    replay.added = 4  # round the ring's end
+    for t, reward in enumerate([8, 16, 32, 64, 1, 2]):
+        ended = t == 3
+        replay.add((np.full(98, t), [t], reward, np.full(98, t + 1), alive or not ended), ended)
+    obs, actions, rewards, next_obs, discounts = np.roll(replay.rows, 2, 0).T[[0, 98, 99, 100, -1]]
+    assert obs.tolist() == actions.tolist() == [0, 1, 2, 3, 4, 5]
+    assert rewards.tolist() == [8 + 8 + 8, 16 + 16 + 16, 32 + 32, 64, 1 + 1, 2]
+    assert next_obs.tolist() == [3, 4, 4, 4, 6, 6]
+    assert discounts.tolist() == [0.25, *last_discounts, 0.5, 1]
+
+
+def test_a_replay_shorter_than_n_steps_counts_each_reward_once():
+    args = replace(
+        SMALL, env_id=DQN.game("Counter"), n_step=9, gamma=1, buffer_size=2, batch_size=2
+    )
+    replay = played(args, 3)[0]
+    assert sorted(replay.rows[:, sum(replay.widths[:2])].tolist()) == [2.5, 5]
+
+
 def test_only_filled_slots_are_sampled_and_rewards_are_the_world_s_own():
     replay, _, rng = played(replace(SMALL, env_id=DQN.game("Counter")), 3)
     assert (replay.sample(SMALL, rng, CPU).rewards == 2.5).all()
@@ -216,11 +239,18 @@ def test_agents_that_share_a_cell_can_tell_themselves_apart():
 
 def test_the_factory_keeps_its_schedules_and_other_tasks_get_their_own():
     def schedules(args):
-        return args.total_timesteps, args.target_network_frequency, args.anneal_lr
+        return args.total_timesteps, args.target_network_frequency, args.anneal_lr, args.n_step
 
-    assert schedules(Args()) == (100_000, 5000, False)
-    assert schedules(Args(env_id="CartPole-v1")) == (300_000, 250, True)
-    assert schedules(Args(env_id="CartPole-v1", total_timesteps=4)) == (4, 250, True)
+    assert schedules(Args()) == (100_000, 5000, False, 1)
+    assert (Args().gamma, Args().batch_size, Args().double_q) == (0.99, 64, False)
+    assert schedules(Args(env_id="CartPole-v1")) == (300_000, 250, True, 10)
+    assert schedules(Args(env_id="CartPole-v1", total_timesteps=4)) == (4, 250, True, 10)
+
+
+@pytest.mark.parametrize("bonus", ["munchausen", "curiosity"])
+def test_a_bonus_brings_targets_of_one_step_unless_more_are_asked_for(bonus):
+    assert Args(env_id="CartPole-v1", **{bonus: True}).n_step == 1
+    assert Args(env_id="CartPole-v1", n_step=3, **{bonus: True}).n_step == 3
 
 
 def test_exploration_falls_linearly():

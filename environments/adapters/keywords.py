@@ -33,13 +33,15 @@ def without_secrets(value: Any, name: str = "") -> Any:
 def stored_settings(
     config: dict[str, Any], directory: Path, to_evaluate: bool, script: str
 ) -> dict[str, Any]:
-    """The settings that a run wrote, with those of its environment as today's scripts name them."""
+    """The settings that a run wrote, as today's scripts name them."""
     if (directory / "checkpoint.pt").exists():
         refuse_code_from(directory, config, unless_home_of=script)
     if "env_format" not in config:  # format 1 lacks `legacy_env` too
         config = {"legacy_env": True, "env_format": 2} | config
         if config.get("eval_max_steps") == 27_000:  # their default, which no time limit could lift
             config["eval_max_steps"] = None
+    if "munchausen" in config:  # DQN's targets had one step before they had a setting
+        config = {"n_step": 1} | config
     if to_evaluate:  # these were meant for the end of training
         config = {name: x for name, x in config.items() if name not in ("capture_video", "render")}
         if config.get("eval_episodes") == 0:
