@@ -2,7 +2,7 @@
 
     python -m benchmarks.yardsticks --num-agents 2 --eval-episodes 30
 
-It takes that script's flags, and plays the evaluations of seeds 1 to 3.
+It takes that script's flags, and plays the evaluations of three seeds, from `--seed` on.
 """
 
 from statistics import fmean
@@ -27,7 +27,8 @@ def play(world: Any, scripted: bool, seed: int) -> float:
 def main() -> None:
     args = parse_args()
     world = make_env(args, evaluation=False).unwrapped
-    evaluations = [derive_seeds(seed, "evaluation", args.eval_episodes) for seed in (1, 2, 3)]
+    runs = range(args.seed, args.seed + 3)
+    evaluations = [derive_seeds(run, "evaluation", args.eval_episodes) for run in runs]
     for name in ("scripted", "random"):
         means = [fmean(play(world, name == "scripted", s) for s in seeds) for seeds in evaluations]
         print(f"{name}: {fmean(means):.1f} ({', '.join(f'{mean:.1f}' for mean in means)})")
