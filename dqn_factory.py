@@ -206,17 +206,18 @@ PRESETS: dict[str, dict[str, Any]] = {
         combined_replay=False,
     ),
     "thorough": dict(
-        total_timesteps=300_000,
+        total_timesteps=400_000,
+        trunk_sizes=(256, 128),
         buffer_size=300_000,
         batch_size=128,
         anneal_lr=True,
         gamma=0.95,
         n_step=3,
         target_network_frequency=1_000,
+        end_e=0.01,
         exploration_fraction=0.1,
         curiosity=False,
         reg_weight=0.0,
-        frame_stack=2,  # which way it came
         env_wrappers=("gymnasium.wrappers:NormalizeObservation",),  # dirt is 0.1, beside walls of 1
     ),
 }
