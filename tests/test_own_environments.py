@@ -391,7 +391,7 @@ def test_an_array_that_is_changed_in_place_is_copied(script, run, monkeypatch):
             return values(agent, obs)
 
         monkeypatch.setattr(script.module.Agent, "values", watch)
-    script.train_here(run, *odd(script, "Odometer"), *["--n-step", 1] * (script is BDQ))
+    script.train_here(run, *odd(script, "Odometer"), *["--n-step", 1] * (script in (BDQ, DQN)))
     if script in (BDQ, DQN):
         pairs = (256 ** checkpoint(run)["replay"]["rows"][:, [0, 5]] - 1).round().tolist()
     assert len(pairs) >= 16 and all(after == before + 1 for before, after in pairs)
