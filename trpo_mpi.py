@@ -82,7 +82,7 @@ class Args:
     agent: Literal["trpo", "ppo"] = "trpo"  # how the policy is updated
     env_id: str = "Hopper-v5"  # any Gymnasium id with Box, Discrete or MultiDiscrete actions
     total_timesteps: Count = 1_000_000  # over all environments and ranks, in whole rollouts
-    preset: str | None = None  # a group of settings for Learning to Run: run-fast or run
+    preset: str | None = None  # a group of settings: mujoco; run-fast or run, for Learning to Run
     seed: Whole = 1  # of the weights, the sampling and the environments
     run_dir: Path | None = None  # this run's directory, in place of a new one under --log-dir
     resume: Path | None = None  # go on with the run in this directory
@@ -174,6 +174,9 @@ RUN: dict[str, Any] = dict(
     rescale_actions=False,
 )
 PRESETS: dict[str, dict[str, Any]] = {
+    "mujoco": dict(
+        hidden_size=128, gae_lambda=0.96, learning_rate=1e-3, cg_iterations=15, value_epochs=8
+    ),
     "run": RUN | dict(num_steps=1024, gae_lambda=0.98, max_kl=0.01, learning_rate=1e-3),
     "run-ppo": RUN | dict(agent="ppo", gae_lambda=0.95, update_epochs=4, learning_rate=3e-4),
     "run-fast": dict(
