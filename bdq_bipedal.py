@@ -104,6 +104,7 @@ class Args:
     n_step: Width = 3  # rewards summed before the target bootstraps; 1 is the paper's target
     joint_loss: bool = False  # fit the mean of the branches' Q-values, and not each of them
     min_reward: float | None = None  # the learner sees no reward below this
+    min_reward_growth: Positive = 1.0  # that floor is multiplied by this in the course of the run
     log_frequency: Count = 1_000  # environment steps between points on the loss curves
 
     # Network:
@@ -192,10 +193,11 @@ PRESETS: dict[str, dict[str, Any]] = {
         train_frequency=8,
         target_network_frequency=800,
         e_decay=2e-5,
-        end_e=0.12,  # a gait that survives these slips seldom falls without them
+        end_e=0.06,
         gamma=0.98,
         joint_loss=True,
-        min_reward=-10.0,
+        min_reward=-6.0,
+        min_reward_growth=10.0,
         total_timesteps=300_000,
         eval_frequency=30_000,
         eval_episodes=40,
@@ -435,6 +437,12 @@ def epsilon_at(step: int, args: Args) -> float:
     return max(args.end_e, args.start_e * (1 - args.e_decay) ** step)
 
 
+def floor_at(step: int, args: Args) -> float:
+    """A large penalty for falling teaches standing still at first, and care later on."""
+    growth = math.pow(args.min_reward_growth, step / args.total_timesteps)
+    return -math.inf if args.min_reward is None else args.min_reward * growth
+
+
 def beta_at(step: int, args: Args) -> float:
     return min(1.0, args.priority_beta + (1 - args.priority_beta) * step / args.priority_beta_steps)
 
@@ -468,8 +476,6 @@ def collect(
     else:
         actions = epsilon_greedy(greedy, agent.bins, epsilon, rng)
     new_obs, rewards, terminated, truncated, info = envs.step(actions)
-    if args.min_reward is not None:  # a large penalty for falling teaches standing still
-        rewards = np.maximum(rewards, args.min_reward)
     step = Step(obs, actions, rewards, info["next_obs"], terminated, terminated | truncated)
     return new_obs, step, info["episodes"]
 
@@ -552,7 +558,7 @@ def train(args: Args) -> dict[str, Any]:
                 set_learning_rate(optimizer, args, before)
 
                 obs, step, episodes = collect(envs, obs, agent, epsilon, rng, args)
-                recent.append(step)
+                recent.append(step._replace(rewards=step.rewards.clip(floor_at(before, args))))
                 while len(recent) >= args.n_step:
                     replay.add(recent[0].obs, recent[0].actions, *n_step_return(recent, args.gamma))
                     recent.popleft()

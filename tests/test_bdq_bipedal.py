@@ -319,6 +319,16 @@ def test_the_reward_floor_is_seen_by_the_learner_only(tmp_path):
     assert set(curve(tmp_path, "charts/episodic_return")[1]) == {-1, 0, 1}
 
 
+def test_the_reward_floor_grows_by_the_same_factor_at_each_step(tmp_path):
+    flags = "--min-reward", -0.125, "--min-reward-growth", 16, "--n-step", 1
+    BDQ.train_here(tmp_path, *flags, game="Fork")
+    rewards = checkpoint(tmp_path)["replay"]["rows"][:, 4].tolist()
+    # 64 steps, two at a time. The floor doubles every 16, and passes the game's -1 at 48.
+    losses = {i // 2 * 2: reward for i, reward in enumerate(rewards) if reward < 0}
+    assert min(losses) < 32 and max(losses) > 48
+    assert losses == pytest.approx({step: max(-1, -0.125 * 2 ** (step / 16)) for step in losses})
+
+
 @pytest.mark.parametrize("flags", [[], ["--anneal-lr"]])
 def test_the_rate_is_constant_unless_it_is_annealed(tmp_path, flags):
     BDQ.train_here(tmp_path, "--learning-rate", 0.064, *flags)
