@@ -337,7 +337,7 @@ class Replay:
         self.widths = [obs_width, self.agents, 1, obs_width, 1]
         with user_error("no room for the replay; lower --buffer-size", MemoryError, ValueError):
             self.rows = np.zeros((args.buffer_size, sum(self.widths)), dtype=np.float32)
-        self.added, self.episodes, self.gamma = 0, 0, args.gamma
+        self.added, self.episodes = 0, 0
         self.fresh = 0  # transitions added since the last update
         # The episode's last rows, which have fewer than n steps so far.
         self.growing: deque[Array] = deque(maxlen=min(args.n_step, args.buffer_size) - 1)
@@ -345,12 +345,12 @@ class Replay:
     def __len__(self) -> int:
         return min(self.added, len(self.rows))
 
-    def add(self, transition: tuple[Array, ...], ended: bool) -> None:
+    def add(self, transition: tuple[Array, ...], ended: bool, gamma: float) -> None:
         """Store the fields of a `Batch`, for one step, and lengthen the steps before it."""
         new, reward = self.rows[self.added % len(self.rows)], sum(self.widths[:2])
         new[:] = np.concatenate(transition, axis=None)
         for row in self.growing:
-            discount = self.gamma * row[-1]
+            discount = gamma * row[-1]
             row[reward] += discount * new[reward]
             row[reward + 1 : -1], row[-1] = new[reward + 1 : -1], discount * new[-1]
         self.growing.append(new)
@@ -450,7 +450,13 @@ def epsilon_at(step: int, args: Args) -> float:
 
 
 def collect(
-    envs: Envs, obs: Array, agent: Agent, replay: Replay, epsilon: float, rng: np.random.Generator
+    envs: Envs,
+    obs: Array,
+    agent: Agent,
+    replay: Replay,
+    epsilon: float,
+    rng: np.random.Generator,
+    args: Args,
 ) -> tuple[Array, list[Episode]]:
     """Play and store one step. Returns the next `obs`, and the episode if it ended."""
     explorers = [i for i in range(obs.shape[1]) if rng.random() < epsilon]
@@ -460,7 +466,8 @@ def collect(
         legal = obs[0, i, -agent.num_actions :] if agent.masked else 1
         actions[0, i] = (legal * rng.random(agent.num_actions)).argmax()
     new_obs, rewards, terminated, _, info = envs.step(actions)
-    replay.add((obs, actions, rewards, info["next_obs"], ~terminated), bool(info["episodes"]))
+    transition = obs, actions, rewards, info["next_obs"], ~terminated
+    replay.add(transition, bool(info["episodes"]), args.gamma)
     return new_obs, info["episodes"]
 
 
@@ -545,7 +552,7 @@ def train(args: Args) -> dict[str, Any]:
             while run.continues():
                 step, epsilon = run.step + 1, epsilon_at(run.step, args)
                 set_learning_rate(optimizer, args, run.step)
-                obs, episodes = collect(envs, obs, agent, replay, epsilon, rng)
+                obs, episodes = collect(envs, obs, agent, replay, epsilon, rng, args)
                 if update_is_due(step, bool(episodes), replay, args):
                     metrics = update(agent, target, curiosity, optimizer, replay, rng, args)
                 if step % args.target_network_frequency == 0:

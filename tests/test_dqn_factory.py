@@ -55,7 +55,7 @@ def played(args, steps, epsilon=1.0):
     replay, rng = dqn.Replay(envs, args), np.random.default_rng(0)
     obs, _ = envs.reset(seed=[0])
     for _ in range(steps):
-        obs, _ = dqn.collect(envs, obs, agent, replay, epsilon, rng)
+        obs, _ = dqn.collect(envs, obs, agent, replay, epsilon, rng, args)
     return replay, agent, rng
 
 
@@ -187,7 +187,7 @@ def test_an_update_equals_plain_clipping_and_adamw():
 def test_combined_replay_holds_the_newest_up_to_a_quarter(fresh, forced):
     replay, _, rng = played(SMALL, 0)
     for i in range(502):  # round the ring's end
-        replay.add((np.zeros(98), [0], i, np.zeros(98), True), False)
+        replay.add((np.zeros(98), [0], i, np.zeros(98), True), False, 1)
     replay.fresh, newest = fresh, set(range(502 - forced, 502))
     batches = [set(replay.sample(SMALL, rng, CPU).rewards.ravel().tolist()) for _ in range(20)]
     assert set.intersection(*batches) == newest and min(set.union(*batches)) >= 2
@@ -197,12 +197,14 @@ def test_combined_replay_holds_the_newest_up_to_a_quarter(fresh, forced):
 
 @pytest.mark.parametrize(("alive", "last_discounts"), [(0, [0, 0, 0]), (1, [0.25, 0.5, 1])])
 def test_a_row_grows_to_n_steps_but_not_past_its_episode(alive, last_discounts):
-    args = replace(SMALL, n_step=3, gamma=0.5, buffer_size=6, batch_size=6)
+    args = replace(SMALL, n_step=3, buffer_size=6, batch_size=6)
     replay = played(args, 0)[0]
     replay.added = 4  # round the ring's end
     for t, reward in enumerate([8, 16, 32, 64, 1, 2]):
         ended = t == 3
-        replay.add((np.full(98, t), [t], reward, np.full(98, t + 1), alive or not ended), ended)
+        replay.add(
+            (np.full(98, t), [t], reward, np.full(98, t + 1), alive or not ended), ended, 0.5
+        )
     obs, actions, rewards, next_obs, discounts = np.roll(replay.rows, 2, 0).T[[0, 98, 99, 100, -1]]
     assert obs.tolist() == actions.tolist() == [0, 1, 2, 3, 4, 5]
     assert rewards.tolist() == [8 + 8 + 8, 16 + 16 + 16, 32 + 32, 64, 1 + 1, 2]

@@ -68,6 +68,7 @@ SCHEDULED = [
     (TRPO, "--fail-reward", -5.0, "--env-id tests.games:CounterBox-v0"),
     (TRPO, "--max-kl", 0.001, ""),
     (DQN, "--reg-weight", 0.5, ""),
+    (DQN, "--gamma", 0.5, "--env-id tests.games:CounterDiscrete-v0 --n-step 3"),
 ]
 
 
