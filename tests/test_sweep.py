@@ -273,7 +273,7 @@ gym.register("Mine-v0", Mine, kwargs={"kind": "Discrete"})
 @pytest.mark.slow
 def test_a_real_script_is_run_anew_on_an_edited_environment_and_after_a_changed_resume(plainrl):
     Path("mine.py").write_text(GAME)
-    flags = "--", *DQN.flags(), "--env-id", "mine:Mine-v0"
+    flags = "--", *DQN.flags(), "--env-id", "mine:Mine-v0", "--gamma", 0.99
     plainrl("sweep", "dqn_factory.py", "--seeds", 1, "--log-dir", "old", *flags)
     edit("10,", "1000,", "mine.py")
     for summary in ("1 of 1 runs finished\n", "1 of them earlier"):
