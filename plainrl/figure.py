@@ -1,6 +1,7 @@
 """Learning curves: a panel for each task, and for each group a line with its interval."""
 
 import textwrap
+from collections.abc import Sequence
 from itertools import cycle
 from pathlib import Path
 from typing import Any
@@ -17,14 +18,15 @@ from plainrl.events import Array
 from plainrl.groups import Group
 from plainrl.runs import KEPT, POINTS, RETURN, Run
 
-Marks = dict[str, dict[str, float]]  # scores to draw as level lines, by task and by source
+Mark = float | dict[str, list[float]]  # a level line, or "scores" against "steps" or "minutes"
+Marks = dict[str, dict[str, Mark]]  # by task and by source
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, without the faint yellow.
 COLOURS = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"
 DASHES = "-", "--", ":", "-."
 BAND = "Mean over seeds, with its 95% bootstrap interval"
 AXES = {RETURN: "training return", KEPT: "evaluation return"}
-PANEL = 3.6, 2.7  # inches
+PANEL, WIDEST = (3.6, 2.7), 12  # inches
 STYLE: dict[Any, Any] = {
     "font.size": 9,
     "legend.fontsize": 8,
@@ -57,7 +59,29 @@ def draw_group(axes: Axes, runs: list[Run], x: str, index: int) -> Artist:
     return axes.plot(xs, curves.mean(0), color=colour, linestyle=dashes, linewidth=1.4)[0]
 
 
-def draw(groups: list[Group], x: str, tag: str, marks: Marks) -> Figure:
+def draw_mark(axes: Axes, mark: Mark, x: str, dashes: Any) -> Artist | None:
+    style: dict[str, Any] = dict(color="0.4", linestyle=dashes, linewidth=1)
+    if not isinstance(mark, dict):
+        return axes.axhline(mark, **style)
+    return axes.plot(mark[x], mark["scores"], marker=".", **style)[0] if x in mark else None
+
+
+def lay_out(tasks: list[str], clocks: Sequence[str]) -> tuple[Figure, dict[tuple[str, str], Axes]]:
+    """A panel for each task and clock. A task's panels stand above each other."""
+    columns = min(5, len(tasks)) if clocks[1:] else 2 if len(tasks) == 4 else min(3, len(tasks))
+    rows = -(-len(tasks) // columns) * len(clocks)
+    shrink = min(1, WIDEST / (PANEL[0] * columns))
+    size = max(5, shrink * PANEL[0] * columns), shrink**0.5 * PANEL[1] * rows + 0.3
+    figure = Figure(size, layout="constrained")
+    grid = figure.add_gridspec(rows, columns)
+    return figure, {
+        (task, x): figure.add_subplot(grid[i // columns * len(clocks) + j, i % columns])
+        for i, task in enumerate(tasks)
+        for j, x in enumerate(clocks)
+    }
+
+
+def draw(groups: list[Group], clocks: Sequence[str], tag: str, marks: Marks) -> Figure:
     drawn = [
         {
             task: kept
@@ -67,24 +91,25 @@ def draw(groups: list[Group], x: str, tag: str, marks: Marks) -> Figure:
         for g in groups
     ]
     tasks = list(dict.fromkeys(task for runs in drawn for task in runs))
-    columns = 2 if len(tasks) == 4 else min(3, len(tasks))
-    rows = -(-len(tasks) // columns)
-    width = max(5, PANEL[0] * columns)
-    figure = Figure((width, PANEL[1] * rows + 0.3), layout="constrained")
-    panels = {task: figure.add_subplot(rows, columns, i + 1) for i, task in enumerate(tasks)}
+    figure, panels = lay_out(tasks, clocks)
 
     legend: dict[str, Artist] = {}
     for index, (group, by_task) in enumerate(zip(groups, drawn, strict=True)):
-        lines = [draw_group(panels[task], runs, x, index) for task, runs in by_task.items()]
+        lines = [
+            draw_group(panels[task, x], runs, x, index)
+            for task, runs in by_task.items()
+            for x in clocks
+        ]
         if counts := sorted({len(runs) for runs in by_task.values()}):
             seeds = "–".join(map(str, dict.fromkeys([counts[0], counts[-1]])))
             noun = "seed" if seeds == "1" else "seeds"
             legend[f"{group.label} ({seeds}\N{NO-BREAK SPACE}{noun})"] = lines[0]
     sources = dict.fromkeys(source for task in tasks for source in marks.get(task, {}))
     dashes = dict(zip(sources, cycle(DASHES[1:]), strict=False))
-    for task, axes in panels.items():
-        for source, score in marks.get(task, {}).items():
-            legend[source] = axes.axhline(score, color="0.4", linestyle=dashes[source], linewidth=1)
+    for (task, x), axes in panels.items():
+        for source, mark in marks.get(task, {}).items():
+            if line := draw_mark(axes, mark, x, dashes[source]):
+                legend[source] = line
         axes.set(title=task, xlabel=x, ylabel=AXES.get(tag, tag))
         axes.set_xlim(left=0)
         axes.grid(alpha=0.25)
@@ -92,7 +117,7 @@ def draw(groups: list[Group], x: str, tag: str, marks: Marks) -> Figure:
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 
     # Below the panels, where it hides no curve. The saved picture grows to hold it.
-    letters = int(14 * width)
+    letters = int(14 * figure.get_figwidth())
     labels = [textwrap.fill(label, letters) for label in legend]
     across = max(1, letters // (max(map(len, labels)) + 6))
     place: dict[str, Any] = dict(loc="upper center", bbox_to_anchor=(0.5, 0), ncols=across)
@@ -100,6 +125,6 @@ def draw(groups: list[Group], x: str, tag: str, marks: Marks) -> Figure:
     return figure
 
 
-def save(groups: list[Group], x: str, tag: str, marks: Marks, path: Path) -> None:
+def save(groups: list[Group], clocks: Sequence[str], tag: str, marks: Marks, path: Path) -> None:
     with mpl.rc_context(STYLE):
-        draw(groups, x, tag, marks).savefig(path, dpi=200, bbox_inches="tight")
+        draw(groups, clocks, tag, marks).savefig(path, dpi=200, bbox_inches="tight")

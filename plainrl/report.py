@@ -19,6 +19,7 @@ from plainrl.runs import KEPT, RETURN, Run, read_runs
 from plainrl.tables import ENOUGH_SEEDS, Comparison
 
 PICTURES = ".png", ".pdf", ".svg", ".jpg", ".jpeg", ".tif", ".tiff", ".webp"
+CLOCKS = "steps", "minutes"
 FEW_SEEDS = f"(*) Too few seeds to tell: with under {ENOUGH_SEEDS}, an interval is much too narrow."
 
 
@@ -39,8 +40,8 @@ def parse_args(argv: list[str]) -> argparse.Namespace:
     add("--csv", type=Path, metavar="FILE", help="write a row for each run")
     add("--plot", type=Path, metavar="FILE", help="draw the curves, as PNG, PDF or SVG")
     add("--tag", default=RETURN, help="the TensorBoard scalar for the curves (%(default)s)")
-    add("--x", choices=["steps", "minutes"], default="steps", help="the curves' axis (steps)")
-    add("--marks", type=Path, metavar="FILE", help="draw JSON {task: {source: score}} as lines")
+    add("--x", choices=[*CLOCKS, "both"], default="steps", help="the curves' axis (steps)")
+    add("--marks", type=Path, metavar="FILE", help="draw JSON {task: {source: score or curve}}")
     args = parser.parse_intermixed_args(argv)
     if args.plot and args.plot.suffix.lower() not in PICTURES:
         raise UserError(f"--plot {args.plot} must end in one of {', '.join(PICTURES)}")
@@ -76,11 +77,24 @@ def read_scales(path: Path, tasks: list[str]) -> dict[str, list[float]]:
     return scales
 
 
-def read_marks(path: Path, tasks: list[str]) -> dict[str, dict[str, float]]:
+def is_curve(mark: object) -> bool:
+    """Whether it has "scores", and as many numbers on one or both of the clocks."""
+    if not isinstance(mark, dict) or len(mark) < 2 or mark.keys() - set(CLOCKS) != {"scores"}:
+        return False
+    numbers = all(isinstance(row, list) and all(map(is_number, row)) for row in mark.values())
+    return numbers and {len(row) for row in mark.values()} == {len(mark["scores"]) or 1}
+
+
+def read_marks(path: Path, tasks: list[str]) -> dict[str, dict[str, Any]]:
     marks: dict[str, Any] = read_json(path)
     for task, scores in marks.items():
-        if not isinstance(scores, dict) or not all(map(is_number, scores.values())):
-            raise UserError(f'{path}: "{task}" must hold numbers by name, as in {{"human": 30.5}}')
+        if not isinstance(scores, dict) or not all(
+            is_number(mark) or is_curve(mark) for mark in scores.values()
+        ):
+            raise UserError(
+                f'{path}: "{task}" must hold numbers by name, as in {{"human": 30.5}}, or curves, '
+                'as in {"paper": {"steps": [0, 1e6], "scores": [2, 40]}}'
+            )
     # One file may serve many reports, so other tasks are only wrong if they look like slips.
     others, unmarked = marks.keys() - set(tasks), [task for task in tasks if task not in marks]
     for task in unmarked:
@@ -157,6 +171,8 @@ def main(argv: list[str]) -> int:
         from plainrl import figure
 
         with writing(args.plot):
-            figure.save(groups, args.x, args.tag, marks, args.plot)
+            figure.save(
+                groups, CLOCKS if args.x == "both" else [args.x], args.tag, marks, args.plot
+            )
     print("\n\n".join(parts))  # last, so that `| head` does not cost the files
     return 0

@@ -222,6 +222,44 @@ def test_marks_for_a_mistyped_task_are_refused(plainrl):
     assert "the marks for Pong, which have no runs" in plainrl(*command)
 
 
+@pytest.mark.parametrize(
+    "curve",
+    [
+        {"scores": [1]},
+        {"steps": [1], "minutes": [1]},
+        {"step": [1], "scores": [1]},
+        {"steps": [1, 2], "scores": [1]},
+        {"steps": [], "scores": []},
+        {"steps": ["1M"], "scores": [1]},
+        {"steps": 1, "scores": 1},
+    ],
+)
+def test_a_faulty_curve_among_the_marks_is_refused(plainrl, curve):
+    make_run(1, 0)
+    Path("marks.json").write_text(json.dumps({"A": {"paper": curve}}))
+    plainrl.refuses("report", "runs", "--plot", "a.svg", "--marks", "marks.json", saying="curves")
+
+
+def test_a_published_curve_is_drawn_on_each_clock_that_it_has(plainrl):
+    make_run(1, 0), make_run(1, 0, env_id="B")
+    curve = {"steps": [0, 900], "scores": [1, 7]}
+    marks = {"A": {"paper": curve | {"minutes": [0, 3]}}, "B": {"paper": curve}}
+    Path("marks.json").write_text(json.dumps(marks))
+    plainrl("report", "runs", "--plot", "a.svg", "--marks", "marks.json", "--x", "both")
+    groups = form_groups(read_runs([Path("runs")], RETURN)[0])[0]
+    panels = figure.draw(groups, ["steps", "minutes"], RETURN, marks).axes
+    drawn = {
+        (axes.get_title(), axes.get_xlabel()): [x.get_xydata().tolist() for x in axes.lines[1:]]
+        for axes in panels
+    }
+    assert drawn == {
+        ("A", "steps"): [[[0, 1], [900, 7]]],
+        ("A", "minutes"): [[[0, 1], [3, 7]]],
+        ("B", "steps"): [[[0, 1], [900, 7]]],
+        ("B", "minutes"): [],
+    }
+
+
 def test_ten_times_the_groups_take_far_less_than_a_hundred_times_as_long():
     def seconds(count):
         config = dict(env_id="A", exp_name="ppo", seed=1)
@@ -332,7 +370,7 @@ def test_the_figure_has_each_group_s_mean_and_interval(plainrl):
         run = make_run(seed, score, exp_name=r"_costs $\x$")
         write_events(run / "events.out.tfevents.1", 0, [(600, 1000, seed)], "losses/mine")
     groups, _ = form_groups(read_runs([Path("runs")])[0])
-    (axes,) = figure.draw(groups, "minutes", RETURN, {"A": {"human": 70}}).axes
+    (axes,) = figure.draw(groups, ["minutes"], RETURN, {"A": {"human": 70}}).axes
     assert [line.get_xydata()[-1].tolist() for line in axes.lines] == [[10, 30], [1, 70]]
     corners = axes.collections[0].get_paths()[0].vertices
     assert set(corners[corners[:, 0] == 10, 1]) == {10, 60}
