@@ -55,7 +55,7 @@ from pydantic import Field, Json, JsonValue, ValidationError, model_validator
 from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
 from torch.nn.utils import clip_grad_norm_
-from torch.optim import Adam, Optimizer
+from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
@@ -112,6 +112,8 @@ class Args:
     learning_rate: Positive = 2.5e-4  # Adam's step size
     anneal_lr: bool = True  # lower it linearly, to zero at the swarm's last step
     adam_eps: Positive = 1e-5  # Adam's epsilon
+    adam_beta2: Annotated[float, Field(ge=0, lt=1)] = 0.999  # its memory of the gradients' size
+    weight_decay: NonNegative = 0.0  # shrink the weights by this times the rate at each step
     gamma: Fraction = 0.99  # discount factor
     gae_lambda: Fraction = 0.95  # 0 gives one-step errors, 1 gives whole returns
     value_lambda: Fraction | None = None  # the same for the critic's targets, if it differs
@@ -639,7 +641,8 @@ def train(args: Args) -> dict[str, Any]:
         agent, rollout = Agent(envs, args, device), Rollout(envs, args, device)
         if args.init_from and not args.resume:
             load_agent(args.init_from, agent, envs, args)
-        optimizer = Adam(agent.parameters(), args.learning_rate, eps=args.adam_eps, fused=True)
+        adam: Any = dict(betas=(0.9, args.adam_beta2), weight_decay=args.weight_decay, fused=True)
+        optimizer = AdamW(agent.parameters(), args.learning_rate, eps=args.adam_eps, **adam)
 
         with (
             user_error("this peer cannot take part", Refusal),

@@ -36,7 +36,7 @@ def swap_optimizer(script, monkeypatch):
 
             return call
 
-        name = "AdamW" if script is DQN else "Adam"
+        name = "AdamW" if script in (DQN, PPO, HIVE) else "Adam"
         monkeypatch.setattr(script.module, name, stand_in_for(getattr(torch.optim, name)))
 
     return swap

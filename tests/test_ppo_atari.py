@@ -16,7 +16,7 @@ from stable_baselines3.common.logger import Logger
 
 import ppo_atari as ppo
 from ppo_atari import Args
-from tests.scripts import PPO, checkpoint, curve, events, same
+from tests.scripts import HIVE, PPO, checkpoint, curve, events, same
 
 CPU = torch.device("cpu")
 SMALL = Args(num_envs=2, num_steps=16, precision="float32", device="cpu", eval_episodes=0)
@@ -265,6 +265,22 @@ def test_the_rate_anneals_linearly_and_every_figure_is_logged(tmp_path):
         assert f"losses/{name}" in events(tmp_path / "a").Tags()["scalars"]
     assert PPO.train(tmp_path / "b", "--no-anneal-lr").status == 0
     assert curve(tmp_path / "b", "charts/learning_rate")[1] == pytest.approx([2.5e-4] * 4)
+
+
+@pytest.mark.parametrize("script", [PPO, HIVE], ids=str)
+def test_weights_decay_apart_from_adam_s_step_and_only_if_asked(script, tmp_path):
+    def trained(name, *flags):
+        still = "--adam-eps", 1e30, "--learning-rate", 0.1, "--no-anneal-lr"
+        assert script.train(tmp_path / name, *still, *flags).status == 0
+        saved = checkpoint(tmp_path / name)
+        return saved["agent"]["actor.weight"], saved["optimizer"]
+
+    plain, optimizer = trained("plain")
+    assert optimizer["param_groups"][0]["betas"] == (0.9, 0.999)
+    decayed, optimizer = trained("decayed", "--weight-decay", 0.5, "--adam-beta2", 0.8)
+    assert optimizer["param_groups"][0]["betas"] == (0.9, 0.8)
+    steps = optimizer["state"][0]["step"]
+    torch.testing.assert_close(decayed, plain * 0.95**steps, rtol=1e-4, atol=0)
 
 
 def test_minibatches_must_divide_the_rollout(tmp_path):
