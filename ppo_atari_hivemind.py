@@ -332,8 +332,9 @@ class Rollout:
 
     def __init__(self, envs: Envs, args: Args, device: torch.device) -> None:
         size = args.num_steps, args.num_envs
+        planes, *image = envs.obs_shape  # the planes come last in memory, as the trunk wants them
         with device, user_error("no room for the rollout; lower --num-steps", RuntimeError):
-            self.obs = torch.zeros(*size, *envs.obs_shape, dtype=torch.uint8)
+            self.obs = torch.zeros(*size, *image, planes, dtype=torch.uint8).movedim(-1, 2)
             self.actions = torch.zeros(size, dtype=torch.long)
             self.log_pi = torch.zeros(*size, envs.num_actions)
             self.values, self.next_values = torch.zeros(size), torch.zeros(size)
@@ -342,8 +343,9 @@ class Rollout:
 
     def minibatch(self, indices: Tensor) -> SimpleNamespace:
         """The chosen steps of every field, counted through steps and environments."""
-        rows = {name: x.flatten(0, 1).index_select(0, indices) for name, x in vars(self).items()}
-        return SimpleNamespace(**rows)
+        fields = vars(self) | {"obs": self.obs.movedim(2, -1)}  # in memory's order, to copy fast
+        rows = {name: x.flatten(0, 1).index_select(0, indices) for name, x in fields.items()}
+        return SimpleNamespace(**rows | {"obs": rows["obs"].movedim(-1, 1)})
 
 
 # ---- The mathematics ----

@@ -217,6 +217,8 @@ def test_a_minibatch_is_what_the_policy_saw_and_did():
     batch = rollout.minibatch(indices)
     torch.testing.assert_close(agent(batch.obs), (batch.log_pi, batch.values))
     assert same(batch.actions, rollout.actions[indices // 2, indices % 2])
+    assert same(batch.obs, rollout.obs[indices // 2, indices % 2])
+    assert batch.obs.is_contiguous(memory_format=torch.channels_last)  # or each pass reorders it
 
 
 @pytest.mark.parametrize(("target_kl", "epochs"), [(None, 4), (0.6, 4), (0.4, 1)])
