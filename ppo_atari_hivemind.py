@@ -138,6 +138,7 @@ class Args:
     # Environment:
     sticky_actions: Annotated[float, Field(ge=0, lt=1)] = 0.0  # chance that an action repeats
     clip_rewards: bool | None = None  # learn from the signs of rewards; by default only on Atari
+    life_reward: float = 0.0  # added to what is learned from, when an Atari game takes a life
     env_kwargs: Keywords = field(default_factory=dict, hash=False)  # for gym.make, as JSON
     env_wrappers: tuple[str, ...] = ()  # as module:Name, innermost first
     env_format: Literal[2, 3] = 3  # prepare it as runs of this format did; set for stored runs
@@ -183,9 +184,16 @@ PRESETS: dict[str, dict[str, Any]] = {
     "quick": dict(
         network="small",
         normalize_obs=True,
+        life_reward=-1.0,
+        num_envs=32,
+        num_steps=64,
         update_epochs=3,
-        learning_rate=7e-4,
-        gae_lambda=0.97,
+        num_minibatches=8,
+        learning_rate=1.3e-3,
+        adam_beta2=0.99,
+        weight_decay=0.05,
+        gae_lambda=0.7,
+        value_lambda=0.9,
         clip_coef=0.2,
         clip_vloss=False,
         vf_coef=2.0,
@@ -225,6 +233,7 @@ def make_envs(args: Args, num_envs: int, evaluation: bool = False) -> Envs:
             env_kwargs=args.env_kwargs,
             env_wrappers=args.env_wrappers,
             clip_rewards=clips_rewards(args),
+            life_reward=args.life_reward,
             keep_grids=not args.legacy_env,
             legacy=args.legacy_env,
             env_format=args.env_format,
@@ -683,7 +692,8 @@ def load_agent(directory: Path, agent: Agent, envs: Envs, args: Args) -> int:
 def shared_settings(args: Args) -> dict[str, Any]:
     """Those on which all peers must agree."""
     names = ["env_kwargs", "env_wrappers", "env_format", "legacy_env", "sticky_actions", "gamma"]
-    names += "shared_trunk", "mode", "swarm_timesteps", "target_batch_size", "averaging_compression"
+    names += "life_reward", "shared_trunk"
+    names += "mode", "swarm_timesteps", "target_batch_size", "averaging_compression"
     game = {"env_id": find_rom(args.env_id) or args.env_id, "clip_rewards": clips_rewards(args)}
     return game | {name: getattr(args, name) for name in names}
 

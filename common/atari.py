@@ -41,6 +41,7 @@ def make_atari_envs(
     env_kwargs: Mapping[str, Any] | None = None,
     env_wrappers: Sequence[str] = (),
     clip_rewards: bool = True,
+    life_reward: float = 0.0,
     keep_grids: bool = False,
     legacy: bool = False,
     env_format: int = 2,
@@ -52,6 +53,7 @@ def make_atari_envs(
     - An Atari game opens with up to 30 no-ops. Then its first step is FIRE, whatever is chosen.
     - `clip_rewards` clips rewards to their sign. `terminated` also marks a lost life, but an
       episode in the info is a whole game, with its raw score.
+    - `life_reward` is added after the clipping, at each lost life of an Atari game that has lives.
 
     `serve` presses FIRE after a lost life, so that a policy under evaluation cannot stall.
     `video` makes `render()[0]` a picture of the first copy.
@@ -76,7 +78,7 @@ def make_atari_envs(
         games = Emulators(rom, num_envs, serve, video, num_threads, **options)
         frame = gym.spaces.Box(0, 255, OBS_SHAPE[1:], np.uint8)
         facts = Facts(describe_spaces(frame, games.single_action_space))
-    return Envs(games, replace(facts, time_limit=limit, fps=15), clip_rewards)
+    return Envs(games, replace(facts, time_limit=limit, fps=15), clip_rewards, life_reward)
 
 
 # ---- Atari, in C++ ----
@@ -120,7 +122,7 @@ class Emulators(VectorWrapper[Array, Array, Array]):
         seeds: Any = np.array(seed) if isinstance(seed, Sequence) else seed
         obs, info = self.env.reset(seed=seeds, options=options)
         self.game_start = info["frame_number"] - info["episode_frame_number"]
-        self.must_fire = np.ones(self.num_envs, dtype=bool)
+        self.must_fire, self.has_lives = np.ones(self.num_envs, dtype=bool), info["lives"] > 0
         if self.twin:
             self.screen: Array = self.twin.reset(seed=int(np.ravel(seeds)[0]))[0]
         return obs, info
@@ -132,7 +134,7 @@ class Emulators(VectorWrapper[Array, Array, Array]):
         # `lives` already describes the next game, but the frame on which the game began tells.
         game_start = info["frame_number"] - info["episode_frame_number"]
         info["game_over"], info["raw"] = game_start != self.game_start, [{}] * self.num_envs
-        self.game_start = game_start
+        self.game_start, info["life_lost"] = game_start, terminated & self.has_lives
         self.must_fire = info["game_over"] | (terminated & self.serve)
         if self.twin:
             self.screen = self.twin.step(actions[:1])[0]
@@ -191,4 +193,5 @@ class Lives(VectorWrapper[Array, Array, Array]):
         after = np.array(self.env.call("lives"))
         info["game_over"] = terminated | truncated
         lost_life = (after < before) & (after > 0) & ~info["game_over"]
+        info["life_lost"] = lost_life | (terminated & (before > 0))
         return obs, rewards, terminated | lost_life, truncated, info

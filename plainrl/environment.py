@@ -71,7 +71,7 @@ class OneGame(gym.Env[Any, Any]):
     """Stacks of frames, and the game's own actions and score. An episode is a whole game."""
 
     def __init__(self, envs: adapters.Envs, state: dict[str, Any]) -> None:
-        self.envs, envs.clip_rewards = envs, False
+        self.envs, envs.clip_rewards, envs.life_reward = envs, False, 0.0
         self.observation_space = envs.single_observation_space
         self.action_space = envs.single_action_space
         for env in getattr(envs.vector, "envs", ()):  # ale-py's emulators have none

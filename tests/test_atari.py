@@ -114,6 +114,20 @@ def test_the_learner_gets_signs_and_the_log_gets_the_score():
     assert steps[end][4]["episode"]["r"][0] == raw.sum()
 
 
+@pytest.mark.parametrize("options", [{}, {"mode": 0}], ids=["C++", "Python"])
+@pytest.mark.parametrize(("game", "lives"), [("Breakout", 5), ("SpaceInvaders", 3), ("Pong", 0)])
+def test_each_lost_life_costs_the_learner_and_not_the_score(game, lives, options):
+    plain, fined = (
+        play(make_atari_envs(game, 1, env_kwargs=options, life_reward=x), [FIRE] * 1000)
+        for x in (0, -0.25)
+    )
+    end = next(t for t, (*_, info) in enumerate(plain) if info["_episode"][0])
+    fines = [(b[1] - a[1])[0] for a, b in zip(plain[: end + 1], fined, strict=False)]
+    assert fines == [-0.25 * bool(lives and step[2][0]) for step in plain[: end + 1]]
+    assert sum(fines) == -0.25 * lives
+    assert fined[end][4]["episodes"] == plain[end][4]["episodes"]
+
+
 def test_the_frame_limit_truncates_and_gives_the_true_last_observation(monkeypatch):
     assert atari_ids.MAX_FRAMES == 108_000
     unlimited = play(make_atari_envs("Breakout", 1), [FIRE] * 10)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from contextlib import closing
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -283,6 +284,14 @@ def test_weights_decay_apart_from_adam_s_step_and_only_if_asked(script, tmp_path
     assert optimizer["param_groups"][0]["betas"] == (0.9, 0.8)
     steps = optimizer["state"][0]["step"]
     torch.testing.assert_close(decayed, plain * 0.95**steps, rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("script", [PPO, HIVE], ids=str)
+def test_the_life_reward_reaches_the_game(script):
+    args = script.module.Args(env_id="Breakout", life_reward=-3)
+    with closing(script.module.make_envs(args, 1)) as envs:
+        envs.reset(seed=[1])
+        assert min(envs.step(torch.ones(1).long().numpy())[1][0] for _ in range(100)) == -3
 
 
 def test_minibatches_must_divide_the_rollout(tmp_path):

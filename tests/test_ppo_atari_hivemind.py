@@ -139,6 +139,7 @@ def terms(**settings):
         ("legacy_env", True, "--legacy-env"),
         ("sticky_actions", 0.25, "--sticky-actions 0.25"),
         ("clip_rewards", False, "--no-clip-rewards"),
+        ("life_reward", -1.0, "--life-reward -1.0"),
         ("gamma", 0.5, "--gamma 0.5"),
         ("shared_trunk", False, "--no-shared-trunk"),
         ("mode", "gradients", "--mode gradients"),

@@ -42,10 +42,15 @@ class Envs(VectorWrapper[Array, Array, Array]):
     """
 
     def __init__(
-        self, env: VectorEnv[Array, Array, Array], facts: Facts, clip_rewards: bool = False
+        self,
+        env: VectorEnv[Array, Array, Array],
+        facts: Facts,
+        clip_rewards: bool = False,
+        life_reward: float = 0.0,  # for an `env` that gives `info["life_lost"]`
     ) -> None:
         super().__init__(env)
         self.facts, self.clip_rewards, self.steps = facts, clip_rewards, 0
+        self.life_reward = life_reward
         seen, actions = env.single_observation_space, env.single_action_space
         self.obs_shape: tuple[int, ...] = seen.shape or ()
         self.action_shape: tuple[int, ...] = actions.shape or ()
@@ -80,7 +85,10 @@ class Envs(VectorWrapper[Array, Array, Array]):
             info["next_obs"][ended] = self.check(info["final_obs"][ended])
             info["episodes"] = [self.end_episode(i, info["raw"][i]) for i in ended]
         self.steps += self.num_envs
-        return obs, np.sign(rewards) if self.clip_rewards else rewards, terminated, truncated, info
+        rewards = np.sign(rewards) if self.clip_rewards else rewards
+        if self.life_reward:
+            rewards = rewards + self.life_reward * info["life_lost"]
+        return obs, rewards, terminated, truncated, info
 
     def check(self, obs: Array) -> Array:
         if self.sees_floats and not np.isfinite(obs).all():
