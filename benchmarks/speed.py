@@ -61,6 +61,13 @@ CASES = {
         },
         f"{ALONE} ALE/Breakout-v5",
     ),
+    "ppo-quick": Case(  # not the same work: each side has the settings of its published scores
+        10_240,
+        f"{{python}} ppo_atari.py {RUN} {ONE_THREAD} --preset quick",
+        {"Stable-Baselines3, DummyVecEnv": f"{PEER} --peer ppo-atari"},
+        f"{ALONE} ALE/Breakout-v5",
+        threads=1,
+    ),
     "swarm": Case(
         32_768,  # one epoch, with its round
         f"{{python}} -m benchmarks.swarm {RUN} {ONE_THREAD} --swarm-timesteps {{steps}}",

@@ -31,6 +31,8 @@ from tests.scripts import (
 )
 from tests.test_layout import footer
 
+SMALL = "--network small --normalize-obs --update-epochs 3 --learning-rate 7e-4 --gae-lambda 0.97"
+SMALL += " --clip-coef 0.2 --no-clip-vloss --vf-coef 2"
 PATCHES = {patch.stem: patch for patch in sorted((ROOT / "recipes").glob("*.patch"))}
 EACH = pytest.mark.parametrize("name", PATCHES)
 CPU = torch.device("cpu")
@@ -190,7 +192,7 @@ def test_the_network_gets_the_frames_and_the_numbers_as_they_were(made):
 
 @pytest.mark.slow
 def test_a_task_that_needs_both_is_learned(made, tmp_path):
-    flags = "--preset quick --num-steps 32 --total-timesteps 30000 --learning-rate 2e-3"
+    flags = f"{SMALL} --num-steps 32 --total-timesteps 30000 --learning-rate 2e-3"
     assert learned(made["ppo_dict"], tmp_path, flags) > 0.8  # the image alone can give 0.5
 
 
@@ -228,7 +230,7 @@ def test_what_has_been_seen_stops_being_novel_and_the_random_network_stays(made,
 
 @pytest.mark.slow
 def test_the_bonus_finds_a_reward_that_chance_does_not(made, tmp_path):
-    flags = "--env-id tests.games:Lock-v0 --total-timesteps 30000 --num-steps 32 --preset quick"
+    flags = f"{SMALL} --env-id tests.games:Lock-v0 --total-timesteps 30000 --num-steps 32"
     assert learned(made["ppo_rnd"], tmp_path / "rnd", flags) > 0.8
     assert learned(PPO.module, tmp_path / "plain", flags) < 0.1
 
