@@ -151,7 +151,7 @@ class Args:
     checkpoint_minutes: NonNegative = 10.0  # time between checkpoints
     keep_checkpoints: bool = False  # keep each one's weights under checkpoints/
     eval_episodes: Annotated[int, Field(ge=0, le=10**6)] = 10  # after training, or by --evaluate
-    eval_max_steps: Count | None = None  # cut one off here; by default at its time limit, or 27,000
+    eval_max_steps: Count | None = None  # cut one off here; by default at its time limit, or 27000
     track: bool = False  # log to Weights & Biases too
     wandb_project_name: str = "plainrl"  # the W&B project
     wandb_entity: str | None = None  # the W&B team
