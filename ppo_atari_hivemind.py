@@ -304,13 +304,14 @@ class Agent(nn.Module):
 
     def inputs(self, obs: Tensor) -> Tensor:
         """From values of 0 to 255 to what the trunk reads. The work is in place, on a copy."""
+        halved = self.mixed and not self.sees_codes  # fewer bytes to move; codes need the digits
+        x = obs.to(torch.bfloat16 if halved else torch.float32, copy=True)
         if self.obs_moments is None:
-            return obs.to(torch.bfloat16 if self.mixed else torch.float32, copy=True).div_(255)
-        # The still background becomes zero, and what moves becomes large.
-        centred = obs.to(torch.float32, copy=True).sub_(self.obs_moments.mean)
+            return x.div_(255)
+        x.sub_(self.obs_moments.mean.to(x))  # the still background becomes zero
         if self.sees_codes:  # no clamp, which would make rare codes look alike
-            return centred.div_((self.obs_moments.var + 0.01).sqrt()).asinh_()
-        return centred.div_((self.obs_moments.var + 25).sqrt()).clamp_(-5, 5)
+            return x.div_((self.obs_moments.var + 0.01).sqrt()).asinh_()
+        return x.div_((self.obs_moments.var + 25).sqrt().to(x)).clamp_(-5, 5)
 
     def forward(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         """From (batch, 4, 84, 84): log π (batch, actions) and values (batch,)."""

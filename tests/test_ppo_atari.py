@@ -109,8 +109,20 @@ def test_pixels_are_standardised_by_statistics_that_only_an_update_changes(tmp_p
     assert checkpoint(tmp_path)["agent"]["obs_moments.batches"] == 4
 
 
-def test_a_grid_s_rare_codes_stay_apart():
-    agent = collected(replace(SMALL, env_id=PPO.game("Match")))[0]
+def test_pixels_standardised_in_bfloat16_stay_near_those_in_float32():
+    agent, rollout = collected(replace(SMALL, normalize_obs=True, precision="bfloat16"))
+    obs = torch.randint_like(rollout.obs.flatten(0, 1), 200, 230)
+    obs[..., :40] = 213  # the background
+    agent.obs_moments.update(obs)
+    rounded, agent.mixed = agent.inputs(obs), False
+    assert rounded.dtype == torch.bfloat16 and not rounded[..., :40].any()
+    # The mean is off by half a grey level at most, and the divisor is at least 5.
+    torch.testing.assert_close(rounded.float(), agent.inputs(obs), atol=0.1, rtol=0.01)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_a_grid_s_rare_codes_stay_apart(precision):
+    agent = collected(replace(SMALL, env_id=PPO.game("Match"), precision=precision))[0]
     agent.obs_moments.update(torch.ones(2, 4, 6, 6))
     codes = torch.tensor([1, 5, 6]).view(3, 1, 1, 1).expand(3, 4, 6, 6)
     assert agent.inputs(codes)[:, 0, 0, 0].numpy() == pytest.approx(np.arcsinh([0, 40, 50]))
