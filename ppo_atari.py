@@ -99,6 +99,7 @@ class Args:
     gamma: Fraction = 0.99  # discount factor
     gae_lambda: Fraction = 0.95  # 0 gives one-step errors, 1 gives whole returns
     value_lambda: Fraction | None = None  # the same for the critic's targets, if it differs
+    lambda_reach: Fraction = 0.0  # raise λ towards that, to span this share of a wait for reward
     norm_adv: bool = True  # standardise the advantages in each minibatch
     clip_coef: Positive = 0.1  # clip range of the probability ratio, and of the value's change
     clip_vloss: bool = True  # clip the value loss round the old value
@@ -174,9 +175,11 @@ PRESETS: dict[str, dict[str, Any]] = {
         weight_decay=0.05,
         gae_lambda=0.7,
         value_lambda=0.9,
+        lambda_reach=0.125,
         clip_coef=0.2,
         clip_vloss=False,
-        vf_coef=2.0,
+        ent_coef=0.02,
+        vf_coef=3.0,
         total_timesteps=499_712,  # whole rollouts
     ),
 }
@@ -404,7 +407,10 @@ def estimate_advantages(agent: Agent, rollout: Rollout, args: Args) -> tuple[Ten
         rewards = rewards / (moments.var + moments.mean**2).sqrt().clamp(min=1)
     gae = partial(compute_gae, rewards, rollout.values, rollout.next_values, rollout.ended)
     value_lambda = args.gae_lambda if args.value_lambda is None else args.value_lambda
-    return gae(args.gamma, args.gae_lambda), rollout.values + gae(args.gamma, value_lambda)
+    lam, density = args.gae_lambda, rewards.count_nonzero().item() / rewards.numel()
+    if args.lambda_reach:  # λ looks 1 / (1 - λ) steps ahead, and rewards are 1 / density apart
+        lam = max(lam, min(1 - density / args.lambda_reach, value_lambda))
+    return gae(args.gamma, lam), rollout.values + gae(args.gamma, value_lambda)
 
 
 def gradient_step(
