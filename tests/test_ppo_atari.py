@@ -78,6 +78,22 @@ def test_the_critic_s_targets_can_have_a_lambda_of_their_own():
     assert not same(short.returns, long.returns)
 
 
+@pytest.mark.parametrize(
+    ("gap", "reach", "lam"),
+    [(40, 0.0, 0.5), (8, 0.125, 0.5), (40, 0.125, 0.8), (40, 0.1, 0.75), (160, 0.125, 0.9)],
+)
+def test_lambda_spans_a_share_of_the_gap_between_rewards_within_its_bounds(gap, reach, lam):
+    args = replace(SMALL, gamma=1, gae_lambda=0.5, value_lambda=0.9, lambda_reach=reach)
+    zeros, rewards = torch.zeros(160, 2), torch.zeros(160, 2)
+    rewards[gap - 1 :: gap] = torch.tensor([1.0, -3.0])  # neither sign nor size counts
+    played = SimpleNamespace(rewards=rewards, values=zeros, next_values=zeros, ended=zeros.bool())
+    advantages, returns = ppo.estimate_advantages(
+        SimpleNamespace(return_moments=None), played, args
+    )
+    assert advantages[-3:, 0].tolist() == pytest.approx([lam**2, lam, 1])
+    assert returns[-3:, 0].tolist() == pytest.approx([0.81, 0.9, 1])
+
+
 def test_unclipped_rewards_are_divided_by_the_size_of_a_return():
     args = replace(SMALL, env_id=PPO.game("Counter"), gamma=0.5, gae_lambda=1)
     rollout, returns = collected(args)[1], 2.5 * np.array([1.875, 1.75, 1.5, 1])
