@@ -9,6 +9,7 @@ from tests.scripts import NO_STEP, ROOT, SCRIPTS
 AGENTS = ROOT / "agents"
 # Steps to play, and a return that needs skill in that time.
 TRIALS = {
+    "beamrider": (1500, 600),  # random play makes under 400 in a whole game
     "bipedal": (400, 40),
     "breakout": (500, 12),  # random play makes under two
     "cleaner": (10_000, 50),
