@@ -99,7 +99,7 @@ class Args:
     gamma: Fraction = 0.99  # discount factor
     gae_lambda: Fraction = 0.95  # 0 gives one-step errors, 1 gives whole returns
     value_lambda: Fraction | None = None  # the same for the critic's targets, if it differs
-    lambda_reach: Fraction = 0.0  # raise λ towards that, to span this share of a wait for reward
+    lambda_reach: Fraction = 0.0  # share of a reward gap for λ to span, up to --value-lambda
     norm_adv: bool = True  # standardise the advantages in each minibatch
     clip_coef: Positive = 0.1  # clip range of the probability ratio, and of the value's change
     clip_vloss: bool = True  # clip the value loss round the old value
