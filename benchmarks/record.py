@@ -86,7 +86,9 @@ def describe(directory: Path) -> dict[str, Any]:
     return record
 
 
-def main(output: Path, runs: list[Path], /, hardware: str, launcher: str = "") -> None:
+def main(
+    output: Path, runs: list[Path], /, hardware: str, launcher: str = "", append: bool = False
+) -> None:
     """Write `output`, from these run directories.
 
     Args:
@@ -94,12 +96,13 @@ def main(output: Path, runs: list[Path], /, hardware: str, launcher: str = "") -
         runs: run directories
         hardware: what they ran on
         launcher: what stood before the command, such as "mpiexec -n 2"
+        append: keep the runs that `output` holds
     """
-    lines = []
+    records = json.loads(output.read_bytes()) if append else []
     for run in runs:
         words = f"{launcher} {command(read_json(run / 'config.json'))}".strip()
-        header = {"command": words, "hardware": hardware}
-        lines.append(json.dumps(header | describe(run), separators=(",", ":")))
+        records.append({"command": words, "hardware": hardware} | describe(run))
+    lines = [json.dumps(record, separators=(",", ":")) for record in records]
     output.write_text("[\n" + ",\n".join(lines) + "\n]\n")
 
 

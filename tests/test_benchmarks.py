@@ -26,6 +26,9 @@ def test_a_record_is_plotted_as_its_run_is_and_counts_once(plainrl):
     assert "kept.json#1: a duplicate of runs/old" in output
     assert Path("curves.png").exists()
 
+    record.main(Path("kept.json"), [Path("runs/old")], hardware="a kettle", append=True)
+    assert json.loads(Path("kept.json").read_text()) == [kept, kept | {"hardware": "a kettle"}]
+
 
 def test_a_recorded_command_says_that_its_peer_joined_a_swarm():
     config = json.loads(json.dumps(vars(HIVE.args("--mode", "gradients")), default=str))
