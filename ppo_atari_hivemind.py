@@ -186,10 +186,10 @@ PRESETS: dict[str, dict[str, Any]] = {
         network="small",
         normalize_obs=True,
         life_reward=-1.0,
-        num_envs=16,  # two peers split the games and minibatches of one process
+        num_envs=16,  # two peers split the games of one process, and each of its minibatches
         num_steps=64,
         update_epochs=3,
-        num_minibatches=4,
+        num_minibatches=8,
         learning_rate=1.3e-3,
         adam_beta2=0.99,
         weight_decay=0.05,
@@ -202,7 +202,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         vf_coef=3.0,
         swarm_timesteps=499_712,  # whole rollouts
         target_batch_size=4096,
-        peer_power=1.0,
+        peer_power=0.5,
     ),
     "large-batch": dict(
         mode="gradients",
