@@ -202,7 +202,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         vf_coef=3.0,
         swarm_timesteps=499_712,  # whole rollouts
         target_batch_size=4096,
-        peer_power=0.5,
+        peer_power=1.0,
     ),
     "large-batch": dict(
         mode="gradients",
