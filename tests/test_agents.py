@@ -15,7 +15,9 @@ TRIALS = {
     "cleaner": (10_000, 50),
     "hopper": (300, 500),
     "pong": (500, 0),  # random play is about ten points behind by then
+    "qbert": (700, 400),  # random play makes about 150 in a whole game
     "runner": (300, 2),
+    "spaceinvaders": (700, 250),  # and here under 200
 }
 
 
