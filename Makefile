@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SCRIPTS := ppo_atari.py ppo_atari_hivemind.py bdq_bipedal.py trpo_mpi.py dqn_factory.py
-CURVES := ppo_atari ppo_atari_quick bdq_bipedal trpo_mpi dqn_factory dqn_switches
+CURVES := ppo_atari bdq_bipedal trpo_mpi dqn_factory dqn_switches
 
 .PHONY: setup train test test-slow test-all lint bench figures footer recipes
 
@@ -44,6 +44,8 @@ figures: .venv/.extras
 		$(BIN)/plainrl report benchmarks/results/$$name.json --unfinished \
 			--marks benchmarks/results/marks.json --plot docs/$$name.png || exit 1; \
 	done
+	$(BIN)/plainrl report benchmarks/results/ppo_atari_quick.json --marks benchmarks/results/marks.json \
+		--plot docs/ppo_atari_quick.png --x both --label ppo_atari "plainrl, quick"
 	$(BIN)/plainrl report benchmarks/results/dqn_thorough.json --marks benchmarks/results/marks.json \
 		--plot docs/dqn_thorough.png --label num_agents=1 "one agent" --label num_agents=2 "two agents"
 	$(BIN)/plainrl report benchmarks/results/ppo_atari_hivemind.json --unfinished \
