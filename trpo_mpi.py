@@ -97,6 +97,7 @@ class Args:
     num_hidden_layers: Annotated[int, Field(ge=0, le=1000)] = 2  # tanh layers in each network
     init_log_std: float = -0.5  # a Gaussian policy's first log standard deviation
     gamma: Fraction = 0.995  # discount factor; at 0.99, Hopper can settle for diving forward
+    final_gamma: Fraction | None = None  # move it linearly to this, by the last step
     gae_lambda: Fraction | None = None  # 0.95, or 0.99 for TRPO with discrete actions
     learning_rate: Positive = 6e-4  # Adam's: for the value network in TRPO, for both in PPO
     anneal_lr: bool = True  # lower it linearly, to zero at the last step
@@ -125,6 +126,7 @@ class Args:
     bonus_weight: NonNegative = 0.0  # and so is the environment's info["bonus"], times this
     bonus_timesteps: Count = 2_000_000  # steps over which that weight falls to zero
     mirror_frames: Count | None = None  # swap a body's left and right after each so many steps
+    practice_frames: Count | None = None  # cut a training episode off after so many steps
     rescale_actions: bool = True  # map the policy's [-1, 1] to the bounds; off, only clip
 
     # Learning to Run:
@@ -243,6 +245,8 @@ def make_env(args: Args, evaluation: bool) -> gym.Env[Array, Array]:
         legacy=args.legacy_env,
         env_format=args.env_format,
     )
+    if args.practice_frames and not evaluation:
+        env = gym.wrappers.TimeLimit(env, args.practice_frames)
     if args.mirror_frames:
         env = Alternate(adapters.flatten(env), args.mirror_frames)
     env = adapters.Task(adapters.Flat(env, np.float64), args)
@@ -555,6 +559,17 @@ def set_learning_rate(optimizer: Optimizer, args: Args, step: int) -> None:
             group["lr"] = group["lr_ratio"] * args.learning_rate * fraction_remaining
 
 
+def scheduled(args: Args, step: int) -> Args:
+    """The settings at this step of the run. Each of these moves linearly."""
+    done, gamma = step / args.total_timesteps, args.gamma
+    return replace(
+        args,
+        gamma=gamma if args.final_gamma is None else gamma + done * (args.final_gamma - gamma),
+        max_kl=args.max_kl * (1 - args.anneal_kl * done),
+        bonus_weight=args.bonus_weight * max(0, 1 - step / args.bonus_timesteps),
+    )
+
+
 def evaluate(agent: Agent, envs: Envs, args: Args, directory: Path | None = None) -> list[Outcome]:
     """Whole episodes of the most likely actions, on this rank alone. Training is not disturbed."""
     with examination(envs, args, directory) as exam:
@@ -583,15 +598,14 @@ def train(args: Args) -> dict[str, Any]:
             obs, _ = envs.reset(seed=derive_seeds(args.seed, purpose, args.num_envs))
             while all_continue(run):
                 set_learning_rate(optimizer, args, run.step)
-                max_kl = args.max_kl * (1 - args.anneal_kl * run.step / args.total_timesteps)
-                bonus_weight = args.bonus_weight * max(0, 1 - run.step / args.bonus_timesteps)
-                envs.set_attr("shaping", replace(args, bonus_weight=bonus_weight))
+                now = scheduled(args, run.step)
+                envs.set_attr("shaping", now)
 
                 with failing_together():
                     obs, episodes = collect(envs, obs, agent, rollout)
-                advantages, returns = estimate_advantages(agent, rollout, args)
+                advantages, returns = estimate_advantages(agent, rollout, now)
                 batch = standardised_batch(agent, rollout, advantages, returns)
-                metrics = update_agent(agent, optimizer, batch, max_kl, args)
+                metrics = update_agent(agent, optimizer, batch, now.max_kl, args)
                 # Only now, so that the update saw each observation just as the acting policy did.
                 agent.obs_normalizer.update(batch.obs)
 

@@ -226,6 +226,14 @@ def test_shaping_is_seen_by_the_learner_only():
     assert set(rollout.rewards.flat) == {0, 2 - 100, -2 - 100}  # nothing on a time limit
 
 
+def test_practice_cuts_training_episodes_as_a_time_limit_does_and_no_evaluation(tmp_path):
+    args = replace(SMALL, env_id=TRPO.game("Counter"), practice_frames=3)
+    rollout = collected(args)[1]
+    assert {episode.length for episode in rollout.episodes} == {3}
+    assert rollout.ended.any() and not rollout.terminated.any()
+    assert trained(args, tmp_path)[1]["eval_length_mean"] == 4
+
+
 # ---- Probes and real MuJoCo ----
 
 
@@ -318,6 +326,14 @@ def test_the_bonus_fades_from_the_learner_s_reward_and_is_never_logged(tmp_path,
     assert np.subtract(means[4:], means[:4]) == pytest.approx([3, 1.5, 0, 0], abs=1e-5)
     logged = [curve(tmp_path / name, "charts/episodic_return")[1] for name in ("plain", "tipped")]
     assert np.array_equal(*logged)
+
+
+@pytest.mark.parametrize(("final", "gammas"), [(None, [0.5] * 4), (0.9, [0.5, 0.6, 0.7, 0.8])])
+def test_the_discount_moves_linearly_to_the_final_one(tmp_path, monkeypatch, final, gammas):
+    used, gae = [], trpo.compute_gae
+    monkeypatch.setattr(trpo, "compute_gae", lambda *given: used.append(given[4]) or gae(*given))
+    trained(replace(SMALL, gamma=0.5, final_gamma=final, total_timesteps=512), tmp_path)
+    assert used == pytest.approx(gammas)
 
 
 def test_a_bonus_that_the_environment_does_not_give_is_refused(tmp_path):
