@@ -914,7 +914,8 @@ def parse_args(argv: list[str] | None = None) -> Args:
     hints, groups = get_type_hints(Args), defaultdict[str, Any](dict)
     typed_as: dict[Any, Any] = {int: int | float, int | None: int | float | None}  # as in 1e6
     typed_as |= {tuple[int, ...]: tuple[int | float, ...], bool | None: bool}
-    hints = {name: typed_as.get(x, x) for name, x in hints.items()} | {"env_kwargs": str}
+    typed_as[hints["env_kwargs"]] = str  # as JSON
+    hints = {name: typed_as.get(x, x) for name, x in hints.items()}
     for heading, name, about in re.findall(r"(?m)^\s+(?:# (.+):|(\w+): .*?(?:  # (.*))?)$", source):
         title, default = heading or title, f"(default: {getattr(Args, name, '{}')})"
         if name in hints:

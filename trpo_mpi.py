@@ -126,7 +126,6 @@ class Args:
     bonus_weight: NonNegative = 0.0  # and so is the environment's info["bonus"], times this
     bonus_timesteps: Count = 2_000_000  # steps over which that weight falls to zero
     mirror_frames: Count | None = None  # swap a body's left and right after each so many steps
-    practice_frames: Count | None = None  # cut a training episode off after so many steps
     rescale_actions: bool = True  # map the policy's [-1, 1] to the bounds; off, only clip
 
     # Learning to Run:
@@ -137,6 +136,7 @@ class Args:
 
     # Environment:
     env_kwargs: Keywords = field(default_factory=dict, hash=False)  # for gym.make, as JSON
+    practice_kwargs: Keywords = field(default_factory=dict, hash=False)  # more, for training alone
     env_wrappers: tuple[str, ...] = ()  # as module:Name, innermost first
     env_format: Literal[2, 3] = 3  # prepare it as runs of this format did; set for stored runs
     legacy_env: bool = False  # the same for format 1
@@ -238,15 +238,13 @@ def make_env(args: Args, evaluation: bool) -> gym.Env[Array, Array]:
         raise UserError(f"--{name.replace('_', '-')} is only for LearningToRun-v0")
     env = adapters.make(
         args.env_id,
-        args.env_kwargs,
+        args.env_kwargs if evaluation else args.env_kwargs | args.practice_kwargs,
         args.env_wrappers,
         render_mode="rgb_array" if evaluation and args.capture_video else None,
         settings=world,
         legacy=args.legacy_env,
         env_format=args.env_format,
     )
-    if args.practice_frames and not evaluation:
-        env = gym.wrappers.TimeLimit(env, args.practice_frames)
     if args.mirror_frames:
         env = Alternate(adapters.flatten(env), args.mirror_frames)
     env = adapters.Task(adapters.Flat(env, np.float64), args)
@@ -1125,7 +1123,8 @@ def parse_args(argv: list[str] | None = None) -> Args:
     hints, groups = get_type_hints(Args), defaultdict[str, Any](dict)
     typed_as: dict[Any, Any] = {int: int | float, int | None: int | float | None}  # as in 1e6
     typed_as |= {tuple[int, ...]: tuple[int | float, ...], bool | None: bool}
-    hints = {name: typed_as.get(x, x) for name, x in hints.items()} | {"env_kwargs": str}
+    typed_as[hints["env_kwargs"]] = str  # as JSON
+    hints = {name: typed_as.get(x, x) for name, x in hints.items()}
     for heading, name, about in re.findall(r"(?m)^\s+(?:# (.+):|(\w+): .*?(?:  # (.*))?)$", source):
         title, default = heading or title, f"(default: {getattr(Args, name, '{}')})"
         if name in hints:

@@ -26,6 +26,7 @@ SHORTEST_MERSON_STEP = 1e-5  # or it stalls where a force keeps switching on and
 FALLEN_HEIGHT = 0.65
 LIGAMENT_COST = 1e-7
 MOST_OBSTACLES = 20
+LEAST_RADIUS, MEAN_RADIUS = 0.05, 0.1  # of an obstacle
 OBSTACLE_STIFFNESS = 1e6  # over the radius
 NO_OBSTACLE = (100.0, 0.0, 0.0)
 SIGHT = 2.0  # metres, when coached
@@ -76,12 +77,12 @@ def load_opensim() -> tuple[Any, str]:
     return opensim, str(model)
 
 
-def draw_obstacles(count: int, rng: np.random.Generator) -> Array:
+def draw_obstacles(count: int, rng: np.random.Generator, mean_radius: float = MEAN_RADIUS) -> Array:
     """Rows of (x, height of the centre, radius), from near to far."""
     near, far = min(count, 3), max(count - 3, 0)
     xs = np.append(np.sort(rng.uniform(1, 5, near)), 5 + rng.uniform(2, 4, far).cumsum())
     heights = np.append(rng.uniform(-0.25, 0.25, near), rng.uniform(-0.05, 0.25, far))
-    radii = 0.05 + rng.exponential(0.05, count)
+    radii = LEAST_RADIUS + rng.exponential(mean_radius - LEAST_RADIUS, count)
     return np.column_stack([xs, heights * radii, radii])
 
 
@@ -132,11 +133,15 @@ class RunningTask(gym.Env[Array, Array], ABC):
         relative_observations: bool = False,
         render_mode: str | None = None,
         coached: bool = False,
+        mean_radius: float = MEAN_RADIUS,
     ) -> None:
         if difficulty not in (0, 1, 2):
             raise ValueError(f"difficulty must be 0, 1 or 2, not {difficulty}")
         if not 0 <= max_obstacles <= MOST_OBSTACLES:
             raise ValueError(f"max_obstacles must be 0 to {MOST_OBSTACLES}, not {max_obstacles}")
+        if not LEAST_RADIUS <= mean_radius <= 1:
+            raise ValueError(f"mean_radius must be {LEAST_RADIUS} to 1, not {mean_radius}")
+        self.mean_radius = mean_radius
         self.difficulty, self.relative = difficulty, relative_observations
         self.num_obstacles = max_obstacles if difficulty else 0
         self.render_mode, self.coached = render_mode, coached
@@ -169,7 +174,7 @@ class RunningTask(gym.Env[Array, Array], ABC):
     ) -> tuple[Array, dict[str, Any]]:
         """`options={"obstacles": rows}` places the obstacles, as `draw_obstacles` would."""
         super().reset(seed=seed)
-        self.obstacles = draw_obstacles(self.num_obstacles, self.np_random)
+        self.obstacles = draw_obstacles(self.num_obstacles, self.np_random, self.mean_radius)
         if options and "obstacles" in options:
             self.obstacles = np.array(sorted(map(tuple, options["obstacles"])), dtype=float)
         if len(self.obstacles) != self.num_obstacles:
@@ -249,8 +254,11 @@ class LearningToRun(RunningTask):
         render_mode: str | None = None,
         merson_accuracy: float | None = None,
         coached: bool = False,
+        mean_radius: float = MEAN_RADIUS,
     ) -> None:
-        super().__init__(difficulty, max_obstacles, relative_observations, render_mode, coached)
+        super().__init__(
+            difficulty, max_obstacles, relative_observations, render_mode, coached, mean_radius
+        )
         if merson_accuracy is not None and not 0 < merson_accuracy < 1:
             raise ValueError(f"merson_accuracy must be between 0 and 1, not {merson_accuracy}")
         self.osim, path = load_opensim()

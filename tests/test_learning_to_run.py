@@ -133,6 +133,13 @@ def test_obstacles_follow_their_distributions():
     assert (radius.min(), radius.mean()) == pytest.approx((0.05, 0.1), abs=0.002)
 
 
+def test_a_larger_mean_radius_stretches_the_same_track(simulator):
+    usual, large = simulator(), simulator(mean_radius=0.15)
+    usual.reset(seed=0), large.reset(seed=0)
+    assert np.array_equal(large.obstacles[:, 0], usual.obstacles[:, 0])
+    assert large.obstacles[:, 2] - 0.05 == pytest.approx(2 * (usual.obstacles[:, 2] - 0.05))
+
+
 def test_each_reset_draws_anew_and_strengths_do_not_compound(simulator):
     env = simulator(max_obstacles=20)
     first = play(env, TENSE, 2, seed=1)
@@ -184,6 +191,7 @@ def test_merson_s_integrator_is_as_tight_as_asked():
         (LearningToRun, {"merson_accuracy": 0}),
         (LearningToRunFast, {"max_obstacles": 21}),
         (LearningToRunFast, {"substeps": 5}),
+        (LearningToRunFast, {"mean_radius": 0.04}),
     ],
 )
 def test_bad_settings_are_refused(simulator, settings):

@@ -226,12 +226,12 @@ def test_shaping_is_seen_by_the_learner_only():
     assert set(rollout.rewards.flat) == {0, 2 - 100, -2 - 100}  # nothing on a time limit
 
 
-def test_practice_cuts_training_episodes_as_a_time_limit_does_and_no_evaluation(tmp_path):
-    args = replace(SMALL, env_id=TRPO.game("Counter"), practice_frames=3)
-    rollout = collected(args)[1]
-    assert {episode.length for episode in rollout.episodes} == {3}
-    assert rollout.ended.any() and not rollout.terminated.any()
-    assert trained(args, tmp_path)[1]["eval_length_mean"] == 4
+def test_practice_keywords_win_in_training_and_are_in_no_evaluation(tmp_path):
+    flags = "--env-id", TRPO.game("Counter"), "--env-kwargs", '{"max_episode_steps": 3}'
+    process = TRPO.train(tmp_path, *flags, "--practice-kwargs", '{"max_episode_steps": 2}')
+    assert set(curve(tmp_path, "charts/episodic_length")[1]) == {2}
+    assert process.result["eval_length_mean"] == 3
+    assert TRPO.run("--evaluate", tmp_path).result["eval_length_mean"] == 3
 
 
 # ---- Probes and real MuJoCo ----

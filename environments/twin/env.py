@@ -6,6 +6,7 @@ import numpy as np
 
 from environments.learning_to_run import (
     BODIES,
+    MEAN_RADIUS,
     MUSCLES,
     OBSERVATIONS,
     PSOAS,
@@ -93,8 +94,11 @@ class LearningToRunFast(RunningTask):
         render_mode: str | None = None,
         substeps: int = 10,
         coached: bool = False,
+        mean_radius: float = MEAN_RADIUS,
     ) -> None:
-        super().__init__(difficulty, max_obstacles, relative_observations, render_mode, coached)
+        super().__init__(
+            difficulty, max_obstacles, relative_observations, render_mode, coached, mean_radius
+        )
         if not isinstance(substeps, int) or substeps < 10:
             raise ValueError(f"substeps must be a whole number, at least 10, not {substeps}")
         self.substeps = substeps
