@@ -82,7 +82,7 @@ class Args:
     agent: Literal["trpo", "ppo"] = "trpo"  # how the policy is updated
     env_id: str = "Hopper-v5"  # any Gymnasium id with Box, Discrete or MultiDiscrete actions
     total_timesteps: Count = 1_000_000  # over all environments and ranks, in whole rollouts
-    preset: str | None = None  # a group of settings: mujoco; run-fast or run, for Learning to Run
+    preset: str | None = None  # a group of settings: mujoco; run-far, run-fast or run, for the runner
     seed: Whole = 1  # of the weights, the sampling and the environments
     run_dir: Path | None = None  # this run's directory, in place of a new one under --log-dir
     resume: Path | None = None  # go on with the run in this directory
@@ -201,6 +201,21 @@ PRESETS: dict[str, dict[str, Any]] = {
         bonus_weight=0.06,
     ),
 }
+PRESETS["run-far"] = PRESETS["run-fast"] | dict(
+    total_timesteps=10_000_000,
+    num_envs=128,
+    num_steps=64,
+    init_log_std=-0.1,
+    gamma=0.95,  # with a longer view from the start, it learns to stand still
+    final_gamma=0.985,
+    learning_rate=4e-4,
+    minibatch_size=1024,
+    ent_coef=0.001,
+    bonus_weight=0.04,
+    bonus_timesteps=4_000_000,
+    env_wrappers=("environments.running_senses:Senses",),
+    practice_kwargs={"max_episode_steps": 450, "mean_radius": 0.13},  # obstacles come early
+)
 
 
 # ---- Ranks. Every rank must make the same calls to these, in the same order. ----
