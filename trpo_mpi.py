@@ -82,7 +82,7 @@ class Args:
     agent: Literal["trpo", "ppo"] = "trpo"  # how the policy is updated
     env_id: str = "Hopper-v5"  # any Gymnasium id with Box, Discrete or MultiDiscrete actions
     total_timesteps: Count = 1_000_000  # over all environments and ranks, in whole rollouts
-    preset: str | None = None  # a group of settings: mujoco; run-far, run-fast or run, for the runner
+    preset: str | None = None  # a group of settings: mujoco, run-far, run-fast or run
     seed: Whole = 1  # of the weights, the sampling and the environments
     run_dir: Path | None = None  # this run's directory, in place of a new one under --log-dir
     resume: Path | None = None  # go on with the run in this directory
@@ -632,7 +632,7 @@ def train(args: Args) -> dict[str, Any]:
 
 SMALL_NETWORK, USEFUL_THREADS = True, 1  # what --device auto and --num-threads go by
 WITH_WEIGHTS: tuple[str, ...] = "hidden_size", "num_hidden_layers", "rescale_actions"  # --init-from
-WITH_WEIGHTS += "mirror_frames", "relative_observations"  # takes these
+WITH_WEIGHTS += "skip_frames", "mirror_frames", "relative_observations", "coached"  # takes these
 
 
 def load_agent(directory: Path, agent: Agent, envs: Envs, args: Args) -> int:

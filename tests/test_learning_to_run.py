@@ -17,7 +17,7 @@ from environments.learning_to_run import (
     stride_bonus,
 )
 from environments.twin.env import LearningToRunFast
-from tests.scripts import TRPO, checkpoint, events
+from tests.scripts import NO_STEP, TRPO, checkpoint, events
 
 LIMP, TENSE = np.zeros(18, dtype=np.float32), np.ones(18, dtype=np.float32)
 X, HEIGHT, RIGHT_HIP, LEFT_HIP, RIGHT_TOE, PSOAS, OBSTACLE = 1, 2, 6, 9, 30, 36, 38
@@ -221,13 +221,20 @@ def test_the_preset_trains_and_films_it(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", [(), ("--agent", "trpo")])
-def test_the_fast_preset_trains_in_the_twin_and_scores_alike_in_opensim(tmp_path, flags):
+@pytest.mark.parametrize("flags", ["run-fast", "run-fast --agent trpo", "run-far"])
+def test_a_fast_preset_trains_in_the_twin_and_scores_alike_in_opensim(tmp_path, flags):
     tiny = "--num-envs", 2, "--num-steps", 32, "--total-timesteps", 64, "--eval-episodes", 1
-    twin = TRPO.run("--preset", "run-fast", *flags, *tiny, "--run-dir", tmp_path).result
-    assert ("losses/step_share" in events(tmp_path).Tags()["scalars"]) == bool(flags)
+    twin = TRPO.run("--preset", *flags.split(), *tiny, "--run-dir", tmp_path).result
+    assert ("losses/step_share" in events(tmp_path).Tags()["scalars"]) == ("trpo" in flags)
     real = TRPO.run("--evaluate", tmp_path, "--env-id", "LearningToRun-v0").result
     assert 0 < abs(real["eval_return_mean"] - twin["eval_return_mean"]) < 0.05
+
+
+def test_a_runner_that_is_fine_tuned_with_no_preset_first_runs_as_it_did(tmp_path):
+    tiny = "--num-envs", 2, "--num-steps", 32, "--eval-episodes", 1, "--run-dir"
+    old = TRPO.run("--preset", "run-far", "--total-timesteps", 64, *tiny, tmp_path / "old")
+    new = TRPO.run("--init-from", tmp_path / "old", *NO_STEP, *tiny, tmp_path / "new")
+    assert new.result["eval_returns"] == old.result["eval_returns"]
 
 
 def test_a_missing_extra_gives_its_install_command(monkeypatch, capsys, tmp_path):
