@@ -2,7 +2,7 @@
 
     python trpo_mpi.py --agent ppo --env-id CartPole-v1 --total-timesteps 1e5
     python trpo_mpi.py --seed 1                          # TRPO on Hopper, one rank
-    mpiexec -n 2 python trpo_mpi.py --preset run-fast    # Learning to Run
+    mpiexec -n 2 python trpo_mpi.py --preset run-far     # Learning to Run
 
 TRPO is from Schulman et al. 2015 (arXiv:1502.05477), PPO from Schulman et al. 2017
 (arXiv:1707.06347), and the advantages from Schulman et al. 2016 (arXiv:1506.02438).
@@ -96,6 +96,7 @@ class Args:
     hidden_size: Annotated[int, Field(ge=1, le=100_000)] = 64  # width of both networks' layers
     num_hidden_layers: Annotated[int, Field(ge=0, le=1000)] = 2  # tanh layers in each network
     init_log_std: float = -0.5  # a Gaussian policy's first log standard deviation
+    final_log_std: float | None = None  # hold it under a limit that moves linearly to this
     gamma: Fraction = 0.995  # discount factor; at 0.99, Hopper can settle for diving forward
     final_gamma: Fraction | None = None  # move it linearly to this, by the last step
     gae_lambda: Fraction | None = None  # 0.95, or 0.99 for TRPO with discrete actions
@@ -177,7 +178,16 @@ RUN: dict[str, Any] = dict(
 )
 PRESETS: dict[str, dict[str, Any]] = {
     "mujoco": dict(
-        hidden_size=128, gae_lambda=0.96, learning_rate=1e-3, cg_iterations=15, value_epochs=8
+        num_envs=32,  # short pieces of many episodes, or the critic fits only the last few
+        num_steps=48,
+        hidden_size=128,
+        init_log_std=-0.3,
+        final_log_std=-1.6,
+        learning_rate=1e-3,
+        max_kl=0.03,
+        cg_iterations=15,
+        cg_damping=0.03,
+        value_epochs=8,
     ),
     "run": RUN | dict(num_steps=1024, gae_lambda=0.98, max_kl=0.01, learning_rate=1e-3),
     "run-ppo": RUN | dict(agent="ppo", gae_lambda=0.95, update_epochs=4, learning_rate=3e-4),
@@ -572,6 +582,13 @@ def set_learning_rate(optimizer: Optimizer, args: Args, step: int) -> None:
             group["lr"] = group["lr_ratio"] * args.learning_rate * fraction_remaining
 
 
+def limit_noise(agent: Agent, args: Args, step: int) -> None:
+    """With less noise, the policy that trains comes closer to the one that is evaluated."""
+    if args.final_log_std is not None and not agent.options:
+        change = (args.final_log_std - args.init_log_std) * step / args.total_timesteps
+        agent.log_std.data.clamp_(max=args.init_log_std + change)
+
+
 def scheduled(args: Args, step: int) -> Args:
     """The settings at this step of the run. Each of these moves linearly."""
     done, gamma = step / args.total_timesteps, args.gamma
@@ -611,6 +628,7 @@ def train(args: Args) -> dict[str, Any]:
             obs, _ = envs.reset(seed=derive_seeds(args.seed, purpose, args.num_envs))
             while all_continue(run):
                 set_learning_rate(optimizer, args, run.step)
+                limit_noise(agent, args, run.step)
                 now = scheduled(args, run.step)
                 envs.set_attr("shaping", now)
 

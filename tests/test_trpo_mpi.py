@@ -336,6 +336,27 @@ def test_the_discount_moves_linearly_to_the_final_one(tmp_path, monkeypatch, fin
     assert used == pytest.approx(gammas)
 
 
+def test_the_noise_that_is_played_is_held_under_a_falling_line(monkeypatch, tmp_path):
+    played, collect = [], trpo.collect
+
+    def watched(envs, obs, agent, rollout):
+        played.append(agent.log_std.max().item())
+        return collect(envs, obs, agent, rollout)
+
+    monkeypatch.setattr(trpo, "collect", watched)
+    trained(replace(SMALL, init_log_std=0, final_log_std=-4, total_timesteps=512), tmp_path)
+    assert played == pytest.approx([0, -1, -2, -3])
+
+
+@pytest.mark.parametrize(("final", "expected"), [(-2, -1.5), (None, -1.5), (-4, -2)])
+def test_noise_that_is_under_the_limit_stays_as_it_was_learned(final, expected):
+    agent = collected()[0]
+    agent.log_std.data.fill_(-1.5)
+    args = replace(SMALL, init_log_std=0, final_log_std=final, total_timesteps=100)
+    trpo.limit_noise(agent, args, 50)
+    assert (agent.log_std == expected).all()
+
+
 def test_a_bonus_that_the_environment_does_not_give_is_refused(tmp_path):
     process = TRPO.train(tmp_path / "run", "--bonus-weight", 1)
     assert process.status == 2 and 'info["bonus"]' in process.stderr
