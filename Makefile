@@ -51,8 +51,7 @@ figures: .venv/.extras
 	$(BIN)/plainrl report benchmarks/results/ppo_atari_hivemind.json --unfinished \
 		--plot docs/ppo_atari_hivemind.png
 	$(BIN)/plainrl report benchmarks/results/learning_to_run.json --plot docs/learning_to_run.png \
-		--label agent=trpo "TRPO, flat" --label difficulty=2 "PPO, going on among obstacles" \
-		--label code=56a562c7 "PPO, flat, seed 1" --label "trpo_mpi code=a165ef0a" "PPO, flat, seeds 2 and 3"
+		--label total_timesteps=36000000 "agents/runner" --label total_timesteps=10000000 "run-far"
 
 .venv/.basic: requirements.txt
 	$(PYTHON) -m venv .venv
