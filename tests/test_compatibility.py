@@ -25,7 +25,6 @@ from tests.scripts import (
     same,
 )
 
-RELEASED = ROOT / "tests/fixtures/format_2/scripts.zip"
 SHARED = "Args PRESETS Run Run.log Run.writer UserError NonNegative train parse_args evaluate_saved"
 SHARED += " make_envs Agent Agent.act set_learning_rate"
 ATARI = "make_trunk Agent.inputs Agent.values Rollout.minibatch collect_rollout compute_gae"
@@ -36,15 +35,25 @@ DOCUMENTED = {
     DQN: "dqn_loss Curiosity collect epsilon_at Replay.sample move_target",
     BDQ: "dueling_q bin_values n_step_return td_target td_loss collect Replay.prioritize",
     TRPO: "mlp Agent.inputs Batch collect estimate_advantages standardised_batch trpo_step ppo_loss"
-    " value_loss all_mean shared_run",
+    " value_loss all_mean shared_run limit_noise scheduled",
 }
-PRESETS = {PPO: "eight-epochs fast quick", BDQ: "tianshou paper quick", TRPO: "run run-fast"}
-PRESETS |= {HIVE: f"{PRESETS[PPO]} large-batch", DQN: "plain"}
+PRESETS = {PPO: "eight-epochs fast quick", BDQ: "tianshou paper quick", DQN: "plain thorough"}
+PRESETS |= {HIVE: f"{PRESETS[PPO]} large-batch", TRPO: "mujoco run run-fast run-far"}
+
+
+@pytest.fixture(params=[2, 3])
+def release(request):
+    """The formats whose scripts are kept."""
+    return request.param
 
 
 def unpack(script, version, directory):
     shutil.unpack_archive(ROOT / f"tests/fixtures/format_{version}/{script}.zip", directory)
     return json.loads((directory / "result.json").read_text())
+
+
+def unpack_scripts(version, directory):
+    shutil.unpack_archive(ROOT / f"tests/fixtures/format_{version}/scripts.zip", directory)
 
 
 def test_the_names_and_presets_that_the_docs_have_shown_are_there(script):
@@ -54,8 +63,8 @@ def test_the_names_and_presets_that_the_docs_have_shown_are_there(script):
         assert script.args("--preset", name) != script.args()
 
 
-def test_every_released_flag_is_taken(script, tmp_path):
-    unpack(script, 2, tmp_path)
+def test_every_released_flag_is_taken(script, release, tmp_path):
+    unpack(script, release, tmp_path)
     config, words = json.loads((tmp_path / "config.json").read_text()), []
     for name, value in config.items():
         flag = name.replace("_", "-")
@@ -67,9 +76,9 @@ def test_every_released_flag_is_taken(script, tmp_path):
     assert parsed.items() >= config.items()
 
 
-def test_a_user_s_copy_of_a_released_script_trains_resumes_and_films(script, tmp_path):
-    then = unpack(script, 2, tmp_path)
-    shutil.unpack_archive(RELEASED, tmp_path)
+def test_a_user_s_copy_of_a_released_script_trains_resumes_and_films(script, release, tmp_path):
+    then = unpack(script, release, tmp_path)
+    unpack_scripts(release, tmp_path)
     copy, more = tmp_path / f"{script}.py", then["steps"] + 16
     played = Process(
         tmp_path / "script.py", "--evaluate", tmp_path, "--device", "cpu", "--capture-video"
@@ -93,8 +102,8 @@ def test_a_user_s_copy_of_a_released_script_trains_resumes_and_films(script, tmp
     ],
     ids=str,
 )
-def test_such_a_copy_still_has_its_real_tasks(script, tmp_path, flags):
-    shutil.unpack_archive(RELEASED, tmp_path)
+def test_such_a_copy_still_has_its_real_tasks(script, release, tmp_path, flags):
+    unpack_scripts(release, tmp_path)
     tiny = (flag for flag in script.flags(steps=32) if flag != "--no-anneal-lr")
     flags = *tiny, *flags.split(), "--eval-max-steps", 9
     process = Process(tmp_path / f"{script}.py", *flags, "--run-dir", tmp_path / "new").wait()
@@ -113,7 +122,7 @@ def as_in_format_1(script, state):
     return state | {"optimizer": moments, "format_version": None}  # its groups are Args
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_run_evaluates_and_resumes_whole(script, tmp_path, version):
     then, saved = unpack(script, version, tmp_path), checkpoint(tmp_path)
     files, steps = contents(tmp_path), then["steps"]
