@@ -95,11 +95,13 @@ class Args:
     num_steps: Count = 256  # steps of each environment in a rollout
     hidden_size: Annotated[int, Field(ge=1, le=100_000)] = 64  # width of both networks' layers
     num_hidden_layers: Annotated[int, Field(ge=0, le=1000)] = 2  # tanh layers in each network
+    critic_norm: bool = False  # the critic's layers have layer norm and ReLU, in place of tanh
     init_log_std: float = -0.5  # a Gaussian policy's first log standard deviation
     final_log_std: float | None = None  # hold it under a limit that moves linearly to this
     gamma: Fraction = 0.995  # discount factor; at 0.99, Hopper can settle for diving forward
     final_gamma: Fraction | None = None  # move it linearly to this, by the last step
     gae_lambda: Fraction | None = None  # 0.95, or 0.99 for TRPO with discrete actions
+    value_lambda: Fraction | None = None  # the same for the critic's targets, if it differs
     learning_rate: Positive = 6e-4  # Adam's: for the value network in TRPO, for both in PPO
     anneal_lr: bool = True  # lower it linearly, to zero at the last step
     minibatch_size: Count = 256  # each rank's samples in a step of Adam
@@ -178,15 +180,20 @@ RUN: dict[str, Any] = dict(
 )
 PRESETS: dict[str, dict[str, Any]] = {
     "mujoco": dict(
-        num_envs=32,  # short pieces of many episodes, or the critic fits only the last few
-        num_steps=48,
+        num_envs=64,  # short pieces of many episodes, or the critic fits only the last few
+        num_steps=32,
         hidden_size=128,
-        init_log_std=-0.3,
+        critic_norm=True,
+        init_log_std=0.0,
         final_log_std=-1.6,
+        gamma=0.992,  # any lower, Walker2d dives forward for long; any higher, Hopper may stand
+        final_gamma=0.998,
+        gae_lambda=0.9,
+        value_lambda=0.95,
         learning_rate=1e-3,
-        max_kl=0.03,
+        max_kl=0.06,
         cg_iterations=15,
-        cg_damping=0.03,
+        cg_damping=0.02,
         value_epochs=8,
     ),
     "run": RUN | dict(num_steps=1024, gae_lambda=0.98, max_kl=0.01, learning_rate=1e-3),
@@ -312,12 +319,14 @@ class Normalizer(nn.Module):
         self.var.add_(weight * (var - self.var) + weight * (1 - weight) * shift**2)
 
 
-def mlp(inputs: int, outputs: int, output_gain: float, args: Args) -> nn.Sequential:
+def mlp(inputs: int, outputs: int, gain: float, args: Args, norm: bool = False) -> nn.Sequential:
     layers = nn.Sequential()
     for _ in range(args.num_hidden_layers):
-        layers.extend([layer_init(nn.Linear(inputs, args.hidden_size)), nn.Tanh()])
-        inputs = args.hidden_size
-    return layers.append(layer_init(nn.Linear(inputs, outputs), output_gain))
+        linear, inputs = nn.Linear(inputs, args.hidden_size), args.hidden_size
+        layers.extend(
+            [linear, nn.LayerNorm(inputs), nn.ReLU()] if norm else [layer_init(linear), nn.Tanh()]
+        )
+    return layers.append(layer_init(nn.Linear(inputs, outputs), gain))
 
 
 UNCHECKED: Any = {"validate_args": False}  # on so few rows, the checks cost as much as the network
@@ -336,7 +345,7 @@ class Agent(nn.Module):
         self.actor = mlp(obs_size, size * (self.options or 1), 0.01, args)
         if not self.options:
             self.log_std = nn.Parameter(torch.full((size,), args.init_log_std))
-        self.critic = mlp(obs_size, 1, 1.0, args)  # predicts standardised returns
+        self.critic = mlp(obs_size, 1, 1.0, args, args.critic_norm)  # predicts standardised returns
 
     def policy_parameters(self) -> list[nn.Parameter]:
         weights = [*self.actor.parameters(), *self.parameters(recurse=False)]  # with log_std
@@ -470,9 +479,9 @@ def estimate_advantages(agent: Agent, rollout: Rollout, args: Args) -> tuple[Ten
     lam = args.gae_lambda
     if lam is None:  # at 0.95, TRPO's full steps follow the critic's errors off CartPole's edge
         lam = 0.99 if agent.options and args.agent == "trpo" else 0.95
-    advantages = compute_gae(rollout.rewards, values, next_values, rollout.ended, args.gamma, lam)
-    returns = values + advantages
-    return torch.from_numpy(advantages.ravel()), torch.from_numpy(returns.ravel())
+    gae = partial(compute_gae, rollout.rewards, values, next_values, rollout.ended, args.gamma)
+    returns = values + gae(lam if args.value_lambda is None else args.value_lambda)
+    return torch.from_numpy(gae(lam).ravel()), torch.from_numpy(returns.ravel())
 
 
 @torch.no_grad()
@@ -649,8 +658,9 @@ def train(args: Args) -> dict[str, Any]:
 # ---- The algorithm ends here. The rest sets up the machine and keeps the run directory. ----
 
 SMALL_NETWORK, USEFUL_THREADS = True, 1  # what --device auto and --num-threads go by
-WITH_WEIGHTS: tuple[str, ...] = "hidden_size", "num_hidden_layers", "rescale_actions"  # --init-from
-WITH_WEIGHTS += "skip_frames", "mirror_frames", "relative_observations", "coached"  # takes these
+WITH_WEIGHTS: tuple[str, ...] = "hidden_size", "num_hidden_layers", "critic_norm"  # for --init-from
+WITH_WEIGHTS += "rescale_actions", "skip_frames", "mirror_frames"
+WITH_WEIGHTS += "relative_observations", "coached"
 
 
 def load_agent(directory: Path, agent: Agent, envs: Envs, args: Args) -> int:

@@ -15,7 +15,7 @@ from torch.nn.utils import parameters_to_vector
 
 import trpo_mpi as trpo
 from tests.games import with_spaces
-from tests.scripts import TRPO, checkpoint, curve, same
+from tests.scripts import ROOT, TRPO, checkpoint, curve, same
 from trpo_mpi import Args
 
 CPU = torch.device("cpu")
@@ -129,6 +129,27 @@ def test_a_batch_has_standardised_gae_advantages():
     expected = ((gae - gae.mean()) / gae.std(correction=0)).repeat_interleave(2).repeat(16)
     torch.testing.assert_close((batch.advantages, batch.targets), (expected, expected))
     assert agent.return_normalizer.mean.item() == pytest.approx(gae.mean().item())
+
+
+@pytest.mark.parametrize(("value_lambda", "sums"), [(0, [1, 1, 1, 1]), (1, [1.875, 1.75, 1.5, 1])])
+def test_the_critic_s_lambda_changes_its_targets_alone(value_lambda, sums):
+    args = replace(SMALL, env_id=TRPO.game("Counter"), gamma=0.5, gae_lambda=0.5)
+    agent, rollout = collected(args)
+    agent.critic[-1].weight.data.zero_()
+    own = trpo.estimate_advantages(agent, rollout, replace(args, value_lambda=value_lambda))
+    assert same(own[0], trpo.estimate_advantages(agent, rollout, args)[0])
+    assert own[1][:8:2].tolist() == pytest.approx([2.5 * x for x in sums])
+
+
+def test_a_normalised_critic_ignores_the_scale_of_its_hidden_layers():
+    agent, rollout = collected(replace(SMALL, critic_norm=True, env_id=TRPO.game("Counter")))
+    values, actions = agent.values(rollout.obs), agent.act(rollout.obs)
+    for network in agent.actor, agent.critic:
+        for layer in network[:-1]:
+            for weights in layer.parameters() if isinstance(layer, nn.Linear) else ():
+                weights.data *= 5
+    assert agent.values(rollout.obs) == pytest.approx(values, abs=2e-3)
+    assert not torch.allclose(agent.act(rollout.obs), actions, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -284,6 +305,14 @@ def test_init_from_starts_a_new_run_with_the_saved_policy(tmp_path):
     assert count == old.obs_normalizer.count + 128
     TRPO.run(*flags, "--hidden-size", 9, "--run-dir", tmp_path / "no").assert_refused("cannot load")
     assert not (tmp_path / "no").exists()
+
+
+def test_the_mujoco_preset_fine_tunes_an_agent_that_names_no_kind_of_critic(tmp_path):
+    source = ROOT / "agents/hopper"
+    assert "critic_norm" not in (source / "config.json").read_text()
+    flags = ["--preset", "mujoco", "--init-from", str(source), "--total-timesteps", "1"]
+    agent, _ = trained(trpo.parse_args([*flags, "--eval-episodes", "0"]), tmp_path)
+    assert isinstance(agent.critic[1], nn.Tanh)
 
 
 def test_an_input_that_never_varied_does_not_upset_a_transferred_policy(tmp_path):

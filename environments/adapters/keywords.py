@@ -42,6 +42,8 @@ def stored_settings(
             config["eval_max_steps"] = None
     if "munchausen" in config:  # DQN's targets had one step before they had a setting
         config = {"n_step": 1} | config
+    if "max_kl" in config:  # TRPO's critic had tanh layers before they had a setting
+        config = {"critic_norm": False} | config
     if to_evaluate:  # these were meant for the end of training
         config = {name: x for name, x in config.items() if name not in ("capture_video", "render")}
         if config.get("eval_episodes") == 0:
