@@ -51,7 +51,8 @@ figures: .venv/.extras
 	$(BIN)/plainrl report benchmarks/results/ppo_atari_hivemind.json --unfinished \
 		--plot docs/ppo_atari_hivemind.png
 	$(BIN)/plainrl report benchmarks/results/learning_to_run.json --plot docs/learning_to_run.png \
-		--label total_timesteps=36000000 "run-far, 36M steps" --label total_timesteps=10000000 "run-far"
+		--label code=239bae93 "agents/runner" --label code=bd865687 "seed 1, 36M steps" \
+		--label total_timesteps=10000000 "run-far"
 
 .venv/.basic: requirements.txt
 	$(PYTHON) -m venv .venv
