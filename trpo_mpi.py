@@ -480,8 +480,9 @@ def estimate_advantages(agent: Agent, rollout: Rollout, args: Args) -> tuple[Ten
     if lam is None:  # at 0.95, TRPO's full steps follow the critic's errors off CartPole's edge
         lam = 0.99 if agent.options and args.agent == "trpo" else 0.95
     gae = partial(compute_gae, rollout.rewards, values, next_values, rollout.ended, args.gamma)
-    returns = values + gae(lam if args.value_lambda is None else args.value_lambda)
-    return torch.from_numpy(gae(lam).ravel()), torch.from_numpy(returns.ravel())
+    advantages = gae(lam)
+    returns = values + (advantages if args.value_lambda is None else gae(args.value_lambda))
+    return torch.from_numpy(advantages.ravel()), torch.from_numpy(returns.ravel())
 
 
 @torch.no_grad()
