@@ -27,13 +27,13 @@ lint: .venv/.extras
 bench: .venv/.extras .venv-tianshou/.ready
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 
-# Copies the bookkeeping of ppo_atari.py, from its heading down to main(), to the other scripts.
+# Repeats in the other scripts what you have changed in ppo_atari.py's footer since the last commit.
 footer:
+	@git show HEAD:ppo_atari.py | sed -n '/^# ---- The algorithm ends here/,$$p' > .footer
 	@for script in $(filter-out ppo_atari.py,$(SCRIPTS)); do \
-		{ sed '/^# ---- Run directory and/,$$d' $$script; \
-		  sed -n '/^# ---- Run directory and/,/^def main/p' ppo_atari.py | sed '$$d'; \
-		  sed -n '/^def main/,$$p' $$script; } > $$script.tmp && mv $$script.tmp $$script || exit 1; \
-	done
+		sed -n '/^# ---- The algorithm ends here/,$$p' ppo_atari.py | diff -U2 .footer - \
+			| patch --forward --no-backup-if-mismatch $$script; \
+	done; rm .footer
 
 # Carries the recipes over to today's scripts.
 recipes: .venv/.basic
@@ -60,11 +60,11 @@ figures: .venv/.extras
 	touch $@
 
 .venv/.extras: .venv/.basic pyproject.toml
-	$(BIN)/python -m pip install -r requirements.txt -e ".[hivemind,run,track,plot,tune,slurm,export,bench,dev]"
+	$(BIN)/python -m pip install -r requirements.txt -e ".[hivemind,run,pettingzoo,track,plot,tune,slurm,export,bench,dev]"
 	touch $@
 
 # Tianshou has many dependencies of its own, so it is kept apart, on the same torch and Box2D.
 .venv-tianshou/.ready: requirements.txt
 	$(PYTHON) -m venv .venv-tianshou
-	.venv-tianshou/bin/python -m pip install -c requirements.txt tianshou==2.1.0 box2d pygame-ce
+	.venv-tianshou/bin/python -m pip install $$(grep -oE '^(torch|numpy|box2d|pygame-ce)==[0-9.]+' $<) tianshou==2.1.0
 	touch $@

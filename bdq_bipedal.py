@@ -9,40 +9,45 @@ bins and gets an advantage head of its own, so the outputs grow with the number 
 not as its power. Prioritised replay is from Schaul et al. 2016 (arXiv:1511.05952).
 
 The defaults depart from the paper to learn sooner on a CPU: fewer and larger updates, multi-step
-returns, uniform replay and ε-greedy exploration. `--preset paper` has the paper's parts.
+returns, uniform replay and ε-greedy exploration. Observations and rewards are standardised, so that
+their units make no difference. `--preset paper` has the paper's parts.
 """
 
 import copy
 import ctypes
+import hashlib
+import importlib
 import inspect
-import io
 import json
 import math
 import os
 import platform
+import random
 import re
 import shlex
+import shutil
 import signal
+import subprocess
 import sys
+import sysconfig
 import threading
 import time
-from collections import ChainMap, defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import asdict, field, replace
+from dataclasses import asdict, field, fields, replace
 from datetime import datetime
 from functools import cached_property, partial
 from hashlib import sha256
-from importlib import import_module
 from importlib.metadata import version
-from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
-from types import SimpleNamespace
-from typing import IO, Annotated, Any, Literal, NamedTuple, Self, TypedDict, get_type_hints
+from types import ModuleType
+from typing import IO, Annotated, Any, Literal, NamedTuple, Self
 
-# Read when torch loads. Idle threads that spin for longer starve a second run on the same cores.
-os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+if __name__ == "__main__":
+    # Read as torch loads. Idle threads that spin for longer starve another run on the same cores.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 import gymnasium as gym
 import joblib
@@ -51,19 +56,19 @@ import torch
 import tyro
 from filelock import FileLock, Timeout
 from gymnasium import spaces
+from gymnasium.vector import VectorWrapper
 from numpy.typing import NDArray
-from pydantic import Field, Json, JsonValue, ValidationError, model_validator
+from pydantic import Field, JsonValue, ValidationError, model_validator
 from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
 from torch.nn.utils import clip_grad_norm_
 from torch.optim import Adam, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 from common.layers import layer_init
 from environments import adapters
-from environments.adapters import Envs, Episode, Outcome, derive_seeds
+from environments.adapters import Envs
 
 Array = NDArray[Any]
 Count = Annotated[int, Field(ge=1, lt=2**63)]
@@ -72,25 +77,16 @@ Copies = Annotated[int, Field(ge=1, le=4096)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
-Keywords = dict[str, JsonValue] | Json[dict[str, JsonValue]]
-Width = Annotated[int, Field(ge=1, le=100_000)]
+Width = Annotated[int, Field(ge=1, le=20_000)]
 
 
 @dataclass(frozen=True, kw_only=True, config={"extra": "forbid", "allow_inf_nan": False})
 class Args:
-    # Everyday:
     env_id: str = "BipedalWalker-v3"  # any Gymnasium id with bounded Box or MultiDiscrete actions
     total_timesteps: Count = 2_000_000  # over all environments
     preset: str | None = None  # a group of settings: quick, paper or tianshou
     seed: Whole = 1  # of the weights, the sampling and the environments
-    run_dir: Path | None = None  # this run's directory, in place of a new one under --log-dir
-    resume: Path | None = None  # go on with the run in this directory
-    evaluate: Path | None = None  # train nothing: play the policy of this run
-    init_from: Path | None = None  # start from the weights of this run
-    capture_video: bool = False  # save an evaluation episode under videos/ in the run directory
-    render: bool = False  # show the closing evaluation, or --evaluate, in a window
 
-    # BDQ:
     num_envs: Copies = 20  # environments stepped side by side
     buffer_size: Count = 100_000  # transitions kept for replay
     batch_size: Count = 512  # transitions in an update
@@ -107,15 +103,15 @@ class Args:
     min_reward_growth: Positive = 1.0  # that floor is multiplied by this in the course of the run
     log_frequency: Count = 1_000  # environment steps between points on the loss curves
 
-    # Network:
-    bins: Annotated[int, Field(ge=2, le=100_000)] = 25  # values in each dimension of a Box action
+    bins: Annotated[Width, Field(ge=2)] = 25  # values in each dimension of a Box action
     trunk_sizes: Annotated[tuple[Width, ...], Field(min_length=1)] = (512, 256)  # shared layers
     value_size: Width = 128  # width of the value head's hidden layer
     advantage_size: Width = 128  # width of each advantage head's hidden layer
+    normalize_obs: bool = True  # standardise each input by its running mean and variance
+    normalize_rewards: bool = True  # divide them by their running root mean square
     rescale_trunk_grad: bool = False  # scale the gradient into the trunk by 1 / (branches + 1)
     precision: Literal["auto", "float32", "bfloat16"] = "auto"  # of the hidden layers
 
-    # Exploration and replay:
     exploration: Literal["epsilon", "gaussian"] = "epsilon"  # random actions, or noise
     start_e: Fraction = 0.73  # the chance epsilon of a random action, at the first step
     e_decay: Fraction = 5e-6  # epsilon is multiplied by 1 minus this at each environment step
@@ -126,54 +122,60 @@ class Args:
     priority_beta: Fraction = 0.4  # exponent of the importance weights at the first step
     priority_beta_steps: Count = 2_000_000  # environment steps over which that rises to 1
 
-    # Best policy:
     eval_frequency: Count = 80_000  # environment steps between the evaluations that choose best.pt
     eval_e: Fraction = 0.0  # epsilon in evaluation
     eval_policy: Literal["best", "last"] = "best"  # for the closing evaluation and --evaluate
     stop_return: float | None = None  # end training once an evaluation reaches this mean return
     stop_when_solved: bool = False  # take that from the environment's registered threshold
+    render: bool = False  # show the closing evaluation, or --evaluate, in a window
 
-    # Environment:
-    async_envs: bool = False  # step each in a process of its own; pays only for costly ones
-    env_kwargs: Keywords = field(default_factory=dict, hash=False)  # for gym.make, as JSON
+    env_kwargs: dict[str, JsonValue] = field(default_factory=dict, hash=False)  # for gym.make
     env_wrappers: tuple[str, ...] = ()  # as module:Name, innermost first
-    env_format: Literal[2, 3] = 3  # prepare it as runs of this format did; set for stored runs
-    legacy_env: bool = False  # the same for format 1
+    async_envs: bool = False  # step each environment in a process of its own; for slow ones
 
-    # Run:
-    config: Path | None = None  # a JSON file of settings, such as a run's config.json
-    device: str = "auto"  # auto, cpu, cuda or cuda:N
-    num_threads: Copies | None = None  # CPU threads; by default as many as help
-    exp_name: str = Path(__file__).stem  # used in the run directory's name
+    run_dir: Path | None = None  # this run's directory, in place of a new one under --log-dir
     log_dir: Path = Path("runs")  # where run directories go
+    exp_name: str = Path(__file__).stem  # used in their names
+    config: Path | None = None  # a JSON file of settings, such as a run's config.json
+    resume: Path | None = None  # go on with the run in this directory
     auto_resume: bool = False  # go on with --run-dir if it holds a run
+    init_from: Path | None = None  # start from the settings and weights of this run
+    evaluate: Path | None = None  # train nothing: play the policy of this run
+    eval_episodes: Annotated[int, Field(ge=0, le=10**6)] = 10  # after training, or by --evaluate
+    eval_max_steps: Count | None = None  # cut one off here; by default at its time limit, or 27000
+    capture_video: bool = False  # save an evaluation episode under videos/ in the run directory
     max_minutes: Positive | None = None  # stop cleanly after training for this long
     checkpoint_minutes: NonNegative = 10.0  # time between checkpoints
     keep_checkpoints: bool = False  # keep each one's weights under checkpoints/
-    eval_episodes: Annotated[int, Field(ge=0, le=10**6)] = 10  # after training, or by --evaluate
-    eval_max_steps: Count | None = None  # cut one off here; by default at its time limit, or 27000
+    device: str = "auto"  # auto, cpu, cuda or cuda:N
+    num_threads: Copies | None = None  # CPU threads; by default as many as help
     track: bool = False  # log to Weights & Biases too
     wandb_project_name: str = "plainrl"  # the W&B project
     wandb_entity: str | None = None  # the W&B team
 
     @model_validator(mode="wrap")
     @classmethod
-    def checked(cls, settings: Any, check: Any) -> Any:
+    def complete(cls, given: Any, check: Any) -> Any:
+        """Lay what was given over a saved run, --config and --preset. Then check it."""
+        settings = with_saved_settings(given.kwargs or {})
         with user_error("bad setting", ValidationError):
-            return check(settings)
-
-    def __post_init__(self) -> None:
-        if max(self.batch_size, self.num_envs) > self.buffer_size:
+            args = check(type(given)(given.args, settings))
+        if max(args.batch_size, args.num_envs) > args.buffer_size:
             raise UserError("--batch-size and --num-envs must be at most --buffer-size")
-        if self.render and self.capture_video:
+        if args.render and args.capture_video:
             raise UserError("give only one of --render and --capture-video")
-        if (self.stop_return is not None or self.stop_when_solved) and not self.eval_episodes:
+        if (args.stop_return is not None or args.stop_when_solved) and not args.eval_episodes:
             raise UserError("--stop-return and --stop-when-solved need --eval-episodes above 0")
+        return args
 
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "tianshou": dict(n_step=1, target_network_frequency=16_000),
+    "tianshou": dict(
+        normalize_obs=False, normalize_rewards=False, n_step=1, target_network_frequency=16_000
+    ),
     "paper": dict(
+        normalize_obs=False,
+        normalize_rewards=False,
         n_step=1,
         prioritized_replay=True,
         exploration="gaussian",
@@ -209,67 +211,153 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 def make_env(args: Args, evaluation: bool) -> gym.Env[Array, Array]:
-    """One environment with flat observations, whose action is a bin for each dimension."""
-    shown = "human" if args.render else "rgb_array" if args.capture_video else None
-    env = adapters.make(
-        args.env_id,
-        args.env_kwargs,
-        args.env_wrappers,
-        render_mode=shown if evaluation else None,
-        legacy=args.legacy_env,
-        env_format=args.env_format,
-    )
-    return adapters.Bins(adapters.Compressed(adapters.Flat(env)), *bin_values(env, args))
-
-
-def bin_values(env: gym.Env[Any, Any], args: Args) -> tuple[Array, Array]:
-    """Each branch's number of bins, and the action that a bin stands for, (bins, branches)."""
-    space = env.action_space
-    if isinstance(space, spaces.MultiDiscrete):
-        return space.nvec.ravel(), space.start.ravel() + np.arange(space.nvec.max())[:, None]
-    if not adapters.is_bounded(space):
-        raise adapters.unsuitable(env, "MultiDiscrete actions, or a Box with real bounds")
-    values = np.linspace(space.low.ravel(), space.high.ravel(), args.bins, dtype=space.dtype)
-    return np.full(space.low.size, args.bins), values
+    """One environment with flat observations and actions."""
+    render_mode = None
+    if evaluation and (args.render or args.capture_video):
+        render_mode = "human" if args.render else "rgb_array"
+    with seeded(0):  # if its constructor draws a task, every copy gets the same one
+        env = adapters.make(args.env_id, args.env_kwargs, args.env_wrappers, render_mode)
+    has_choices = isinstance(env.action_space, spaces.MultiDiscrete | spaces.MultiBinary)
+    if not has_choices and not adapters.is_bounded(env.action_space):
+        raise adapters.unsuitable(env, "several choices, or a Box with real bounds")
+    return adapters.Levers(adapters.Flat(env))
 
 
 def make_envs(args: Args, num_envs: int, evaluation: bool = False) -> Envs:
-    in_workers = args.async_envs and not evaluation
-    seed_worker = partial(seed_everything, purpose="a worker") if in_workers else None
+    make_one = partial(make_env, args, evaluation)
     with user_error(f"--env-id {args.env_id}", gym.error.Error, ModuleNotFoundError):
-        return adapters.make_envs(partial(make_env, args, evaluation), num_envs, seed_worker)
+        return Envs(make_one, num_envs, evaluation, args.async_envs, seed_globals)
+
+
+class Episode(NamedTuple):
+    score: float  # the environment's own return: unclipped and unscaled
+    length: int
+    ended: bool  # False while it goes on, or if an evaluation cut it off
+    info: dict[str, Any]  # of its last step
+
+    def numbers(self) -> dict[str, float]:
+        """The finite numbers in its info, such as "is_success"."""
+        found = {}
+        for key, value in self.info.items():
+            if isinstance(value, np.ndarray | np.generic) and value.size == 1:
+                value = value.item()
+            if isinstance(value, int | float) and math.isfinite(value) and str(key)[:1] != "_":
+                found[str(key)] = float(value)
+        return found
+
+
+def episode_of(info: dict[str, Any], i: int) -> Episode:
+    """That of environment `i`, up to the step that gave `info`."""
+    score, length = info["episode"]["r"][i], info["episode"]["l"][i]
+    return Episode(float(score), int(length), bool(info["_episode"][i]), info["raw"][i])
+
+
+def finished_episodes(info: dict[str, Any]) -> list[Episode]:
+    return [episode_of(info, i) for i, ended in enumerate(info["_episode"].tolist()) if ended]
 
 
 # ---- Network ----
 
 
+def bin_values(space: Any, args: Args) -> tuple[Array, Array]:
+    """Each branch's number of bins, and the action that a bin stands for, (branches, bins)."""
+    if isinstance(space, spaces.MultiDiscrete):
+        return space.nvec, space.start[:, None] + np.arange(space.nvec.max())
+    values = np.linspace(space.low, space.high, args.bins, dtype=space.dtype, axis=1)
+    return np.full(len(values), args.bins), values
+
+
+def network_dtype(args: Args, device: torch.device) -> torch.dtype:
+    """A CPU without bfloat16 instructions emulates them slowly, and a GPU has time to spare."""
+    is_native = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
+    if args.precision == "bfloat16" or (args.precision == "auto" and is_native):
+        return torch.bfloat16
+    return torch.float32
+
+
+class Normalizer(nn.Module):
+    """Standardises each input by the mean and variance of all that it has shown so far."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.long))
+        self.mean = nn.Buffer(torch.zeros(size, dtype=torch.float64))
+        self.var = nn.Buffer(torch.zeros(size, dtype=torch.float64))
+        self.scale = nn.Buffer(torch.zeros(size))  # 1 / std, and 0 for an input that never varied
+
+    def forward(self, obs: Tensor) -> Tensor:
+        centred = (obs - self.mean.to(obs.dtype)).float()
+        return centred.mul_(self.scale).clamp_(-10, 10)
+
+    def update(self, obs: Tensor) -> None:
+        """Merge in (batch, size) (Chan, Golub and LeVeque 1979)."""
+        var, mean = torch.var_mean(obs.double(), dim=0, correction=0)
+        self.count.add_(len(obs))
+        weight, shift = len(obs) / self.count.double(), mean - self.mean
+        self.mean.add_(weight * shift)
+        self.var.add_(weight * (var - self.var) + weight * (1 - weight) * shift**2)
+        self.scale.copy_(self.var.rsqrt().where(self.var > 1e-60, 0))
+
+
+class RewardNormalizer(nn.Module):
+    """Divides rewards by their root mean square so far. Zeros do not count: they have no unit."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.long))
+        self.mean_square = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        self.scale = nn.Buffer(torch.zeros(()))
+
+    def forward(self, rewards: Tensor) -> Tensor:
+        return rewards * self.scale
+
+    def update(self, rewards: Tensor) -> None:
+        squares = rewards[rewards != 0].double().square()
+        if len(squares):
+            self.count.add_(len(squares))
+            self.mean_square.lerp_(squares.mean(), len(squares) / self.count.double())
+            self.scale.copy_(self.mean_square.rsqrt())
+
+
 class Agent(nn.Module):
     def __init__(self, envs: Envs, args: Args, device: torch.device) -> None:
         super().__init__()
-        self.bins, branches, max_bins = envs.choices, len(envs.choices), envs.num_actions
-        sizes, hidden = (*envs.obs_shape, *args.trunk_sizes), args.advantage_size
+        self.bins, values = bin_values(envs.single_action_space, args)
+        branches, max_bins = values.shape
+        self.bin_values = nn.Buffer(torch.tensor(values, dtype=torch.float64))
+        # A branch with fewer bins than the largest leaves its last outputs unused.
+        self.used = nn.Buffer(torch.arange(max_bins) < torch.tensor(self.bins)[:, None])
+        (size,) = envs.obs_shape
+        self.obs_normalizer = Normalizer(size) if args.normalize_obs else None
+        self.reward_normalizer = RewardNormalizer() if args.normalize_rewards else None
 
         self.trunk = nn.Sequential()
-        for inputs, outputs in pairwise(sizes):
-            self.trunk.extend([layer_init(nn.Linear(inputs, outputs)), nn.ReLU(inplace=True)])
-        self.value_hidden = layer_init(nn.Linear(sizes[-1], args.value_size))
+        for width in args.trunk_sizes:
+            self.trunk.append(layer_init(nn.Linear(size, width)))
+            self.trunk.append(nn.ReLU(inplace=True))
+            size = width
+        self.value_hidden = layer_init(nn.Linear(size, args.value_size))
         self.value = layer_init(nn.Linear(args.value_size, 1), 1.0)
         # All advantage heads at once: their hidden layers side by side, their outputs stacked.
-        self.advantage_hidden = layer_init(nn.Linear(sizes[-1], branches * hidden))
+        hidden = args.advantage_size
+        self.advantage_hidden = layer_init(nn.Linear(size, branches * hidden))
         heads = [nn.init.orthogonal_(torch.empty(hidden, max_bins), 0.1) for _ in range(branches)]
         self.advantage_weight = nn.Parameter(torch.stack(heads))
         self.advantage_bias = nn.Parameter(torch.zeros(branches, 1, max_bins))
-        # A branch with fewer bins than the largest leaves its last outputs unused.
-        self.used = nn.Buffer(torch.arange(max_bins) < torch.tensor(self.bins)[:, None])
 
         self.trunk_grad_scale = 1 / (branches + 1) if args.rescale_trunk_grad else None
-        self.device, self.mixed = device, precision(args, device) == "bfloat16"
+        self.device, self.is_mixed = device, network_dtype(args, device) == torch.bfloat16
         self.to(device)
+        self.eval()  # dropout and the like act only in `update`
 
-    def forward(self, obs: Tensor) -> Tensor:
-        """From (batch, obs_size): Q-values (batch, branches, bins)."""
-        with torch.autocast(obs.device.type, torch.bfloat16, self.mixed):
-            shared = self.trunk(obs)
+    def inputs(self, obs: Tensor) -> Tensor:
+        return obs.float() if self.obs_normalizer is None else self.obs_normalizer.forward(obs)
+
+    def forward(self, obs: Tensor, exact: bool = False) -> Tensor:
+        """From (batch, obs_size): Q-values (batch, branches, bins). `exact` means all float32."""
+        inputs = self.inputs(obs)
+        with torch.autocast(obs.device.type, torch.bfloat16, self.is_mixed and not exact):
+            shared = self.trunk(inputs)
             if self.trunk_grad_scale and shared.requires_grad:
                 shared.register_hook(lambda grad: grad * self.trunk_grad_scale)
             for_value = self.value_hidden(shared).relu_()
@@ -279,25 +367,18 @@ class Agent(nn.Module):
         advantages = torch.baddbmm(self.advantage_bias, by_branch, self.advantage_weight)
         return dueling_q(self.value(for_value.float()), advantages.transpose(0, 1), self.used)
 
+    def actions_of(self, bins: Array | Tensor) -> Tensor:
+        """What a bin of each branch stands for. Both are (batch, branches)."""
+        return self.bin_values.T.gather(0, torch.as_tensor(bins, device=self.device))
+
     @torch.no_grad()
     def act(self, obs: Array | Tensor) -> Tensor:
-        """The greedy bins, (batch, branches)."""
-        q: Tensor = self(torch.as_tensor(obs, dtype=torch.float32, device=self.device))
-        return q.argmax(-1)
+        """The greedy actions. They are exact, so that close choices are the same on any CPU."""
+        q: Tensor = self(torch.as_tensor(obs, device=self.device), exact=True)
+        return self.actions_of(q.argmax(-1))
 
 
 # ---- Buffer ----
-
-
-class Step(NamedTuple):
-    """One step of all environments."""
-
-    obs: Array
-    actions: Array
-    rewards: Array
-    next_obs: Array  # the true last observation where the episode ended
-    terminated: Array
-    ended: Array  # terminated, or out of time
 
 
 class SumTree:
@@ -327,28 +408,55 @@ class SumTree:
 
 
 class Replay:
-    """A ring of transitions. Each is one row, so that a batch is a single gather."""
+    """A ring of single steps. Each knows the slot of the next one in its episode."""
 
-    # A run cannot resume with others of these, since its transitions would be of another task.
-    depends_on = "env_id", "env_kwargs", "env_wrappers", "min_reward"
-
-    def __init__(self, envs: Envs, args: Args) -> None:
-        self.widths = [*envs.obs_shape, len(envs.choices), 1, *envs.obs_shape, 1]
-        self.added, self.max_priority = 0, 1.0
+    def __init__(self, envs: Envs, args: Args, task: dict[str, str]) -> None:
+        size = args.buffer_size
         with user_error("no room for the replay; lower --buffer-size", MemoryError, ValueError):
-            self.rows = np.full((args.buffer_size, sum(self.widths)), 0, dtype=np.float32)
-            self.tree = SumTree(args.buffer_size) if args.prioritized_replay else None
+            self.obs = np.zeros((size, *envs.obs_shape), envs.obs_dtype)
+            self.actions = np.zeros((size, *envs.action_shape), np.int64)
+            self.rewards = np.zeros(size, np.float32)
+            self.next_obs = np.zeros_like(self.obs)  # the true last one where an episode ended
+            self.alive = np.zeros(size, np.float32)  # 0 after a terminal state, and otherwise 1
+            self.following = np.full(size, -1)  # -1 at an episode's end, or until it is played
+        self.latest = [-1] * envs.num_envs  # the slot of each environment's last step, likewise
+        self.added = 0  # steps so far
+        self.counted = 0  # those of them that the normalisers have seen
+        self.task = task  # a resume on another would learn from the wrong steps
+        self.tree = SumTree(size) if args.prioritized_replay else None
+        self.max_priority = 1.0
 
     def __len__(self) -> int:
-        return min(self.added, len(self.rows))
+        return min(self.added, len(self.obs))
 
-    def add(self, *fields: Array) -> None:
-        """Store observations, actions, rewards, next observations and discounts."""
-        slots = (self.added + np.arange(len(fields[0]))) % len(self.rows)
-        self.rows[slots] = np.column_stack(fields)
-        self.added += len(slots)
+    def add(
+        self,
+        obs: Array,
+        actions: Array,
+        rewards: Array,
+        next_obs: Array,
+        terminated: Array,
+        ended: Array,
+    ) -> None:
+        """Store one step of each environment."""
+        for i, previous in enumerate(self.latest):
+            slot = self.added % len(self.obs)
+            self.obs[slot] = obs[i]
+            self.actions[slot] = actions[i]
+            self.rewards[slot] = rewards[i]
+            self.next_obs[slot] = next_obs[i]
+            self.alive[slot] = not terminated[i]
+            if previous >= 0:
+                self.following[previous] = slot
+            self.following[slot] = -1
+            self.latest[i] = -1 if ended[i] else slot
+            self.added += 1
         if self.tree:  # the highest priority, so that each is replayed soon
-            self.tree.set(slots, self.max_priority)
+            self.tree.set(self.newest(len(obs)), self.max_priority)
+
+    def newest(self, count: int) -> Array:
+        """The slots of the last steps."""
+        return np.arange(self.added - min(count, len(self)), self.added) % len(self.obs)
 
     def sample(self, size: int, beta: float, rng: np.random.Generator) -> tuple[Array, Array]:
         """The slots of a batch, and their importance weights (Schaul et al. 2016, section 3.4)."""
@@ -358,11 +466,6 @@ class Replay:
         weights = self.tree.leaves[slots] ** -beta  # (N · P)^-beta, up to a factor that cancels
         return slots, (weights / weights.max()).astype(np.float32)
 
-    def batch(self, slots: Array, device: torch.device) -> tuple[Tensor, ...]:
-        rows = torch.as_tensor(self.rows[slots], device=device)
-        obs, actions, rewards, next_obs, discounts = rows.split_with_sizes(self.widths, dim=1)
-        return obs, actions.long(), rewards[:, 0], next_obs, discounts[:, 0]
-
     def prioritize(self, slots: Array, errors: Tensor, alpha: float) -> None:
         """A priority is the sum of the branches' absolute errors (Tavakoli et al. 2018, eq. 8)."""
         if self.tree:
@@ -370,25 +473,55 @@ class Replay:
             self.tree.set(slots, priorities)
             self.max_priority = max(self.max_priority, float(priorities.max()))
 
+    def arrays(self) -> dict[str, Array]:
+        """The filled part of each."""
+        return {name: x[: len(self)] for name, x in vars(self).items() if isinstance(x, np.ndarray)}
+
     def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = {name: torch.from_numpy(x) for name, x in self.arrays().items()}
+        state.update(added=self.added, counted=self.counted, task=self.task)
         priorities = self.tree.leaves[: len(self)] if self.tree else np.ones(len(self))
-        return {
-            "rows": torch.from_numpy(self.rows[: len(self)]),
-            "priorities": torch.from_numpy(priorities),
-            "added": self.added,
-            "max_priority": self.max_priority,
-        }
+        state.update(priorities=torch.from_numpy(priorities), max_priority=self.max_priority)
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.added, self.max_priority = state["added"], state["max_priority"]
-        if state["rows"].shape != self.rows[: len(self)].shape:
-            raise ValueError(f"--buffer-size does not match its {len(state['rows'])} transitions")
-        self.rows[: len(self)] = state["rows"].numpy()
+        for name in self.task:
+            if state["task"][name] != self.task[name]:
+                raise ValueError(f"its replay is from another {as_flag(name)}; use --init-from")
+        self.added, self.counted = state["added"], state["counted"]
+        if len(state["obs"]) != len(self):
+            raise ValueError(f"--buffer-size does not match its {len(state['obs'])} transitions")
+        for name, array in self.arrays().items():
+            array[:] = state[name].numpy()
+        self.max_priority = state["max_priority"]
         if self.tree:
             self.tree.set(np.arange(len(self)), state["priorities"].numpy())
 
 
 # ---- The mathematics ----
+
+
+def n_step_return(replay: Replay, slots: Array, n: int, gamma: float) -> tuple[Array, Array, Array]:
+    """Follow each slot's episode for `n` steps, or as far as it goes.
+
+    Returns the discounted sum of the rewards, the observation that was reached, and the discount
+    on its value. That is zero after a terminal state, but not after a time limit.
+    """
+    last = slots
+    rewards = replay.rewards[slots]
+    discounts = np.full(len(slots), gamma, np.float32)
+    for _ in range(n - 1):
+        following = replay.following[last]
+        goes_on = following >= 0
+        last = np.where(goes_on, following, last)
+        rewards = rewards + goes_on * discounts * replay.rewards[last]
+        discounts = np.where(goes_on, gamma * discounts, discounts)
+    return rewards, replay.next_obs[last], discounts * replay.alive[last]
+
+
+def times_due(before: int, after: int, period: int) -> int:
+    """Multiples of `period` in (before, after]. Steps come in strides, which `%` would miss."""
+    return max(0, after // period - before // period)
 
 
 def dueling_q(values: Tensor, advantages: Tensor, used: Tensor) -> Tensor:
@@ -399,21 +532,6 @@ def dueling_q(values: Tensor, advantages: Tensor, used: Tensor) -> Tensor:
     means = (advantages * (used / used.sum(-1, keepdim=True))).sum(-1)
     mask = used.float().log()  # 0, or -inf
     return advantages + (values - means)[..., None] + mask
-
-
-def n_step_return(steps: Sequence[Step], gamma: float) -> tuple[Array, Array, Array]:
-    """From the first of `steps` to the last, or to the episode's end if that comes sooner: the
-    discounted rewards, the observation reached, and the discount on its value.
-
-    That discount is zero after a terminal state, but not after a time limit.
-    """
-    rewards, discounts = np.zeros(1), np.ones(1)
-    next_obs = steps[-1].next_obs
-    for step in reversed(steps):
-        rewards = step.rewards + gamma * np.where(step.ended, 0, rewards)
-        next_obs = np.where(step.ended[:, None], step.next_obs, next_obs)
-        discounts = gamma * np.where(step.ended, ~step.terminated, discounts)
-    return rewards, next_obs, discounts
 
 
 def td_target(rewards: Tensor, discounts: Tensor, next_q: Tensor, next_target_q: Tensor) -> Tensor:
@@ -439,8 +557,9 @@ def epsilon_at(step: int, args: Args) -> float:
 
 def floor_at(step: int, args: Args) -> float:
     """A large penalty for falling teaches standing still at first, and care later on."""
-    growth = math.pow(args.min_reward_growth, step / args.total_timesteps)
-    return -math.inf if args.min_reward is None else args.min_reward * growth
+    if args.min_reward is None:
+        return -math.inf
+    return args.min_reward * math.pow(args.min_reward_growth, step / args.total_timesteps)
 
 
 def beta_at(step: int, args: Args) -> float:
@@ -458,26 +577,42 @@ def gaussian_noise(greedy: Array, bins: Array, sigma: float, rng: np.random.Gene
     return noisy.astype(int)
 
 
-def times_due(before: int, after: int, period: int) -> int:
-    """Multiples of `period` in (before, after]. Steps come in strides, which `%` would miss."""
-    return max(0, after // period - before // period)
-
-
 # ---- Collect, update, evaluate ----
 
 
 def collect(
-    envs: Envs, obs: Array, agent: Agent, epsilon: float, rng: np.random.Generator, args: Args
-) -> tuple[Array, Step, list[Episode]]:
-    """Step every environment once. Returns the next `obs`, the step and the finished episodes."""
-    greedy = agent.act(obs).cpu().numpy()
+    envs: Envs,
+    obs: Array,
+    agent: Agent,
+    replay: Replay,
+    step: int,
+    rng: np.random.Generator,
+    args: Args,
+) -> tuple[Array, list[Episode]]:
+    """Play and store one step of each environment. Returns the next `obs`, and ended episodes."""
+    with torch.no_grad():
+        greedy = agent(torch.as_tensor(obs, device=agent.device)).argmax(-1).cpu().numpy()
     if args.exploration == "gaussian":
-        actions = gaussian_noise(greedy, agent.bins, args.sigma, rng)
+        bins = gaussian_noise(greedy, agent.bins, args.sigma, rng)
     else:
-        actions = epsilon_greedy(greedy, agent.bins, epsilon, rng)
-    new_obs, rewards, terminated, truncated, info = envs.step(actions)
-    step = Step(obs, actions, rewards, info["next_obs"], terminated, terminated | truncated)
-    return new_obs, step, info["episodes"]
+        bins = epsilon_greedy(greedy, agent.bins, epsilon_at(step, args), rng)
+    new_obs, rewards, terminated, _, info = envs.step(agent.actions_of(bins).cpu().numpy())
+    rewards = np.maximum(rewards, floor_at(step, args))
+    replay.add(obs, bins, rewards, info["final_obs"], terminated, info["_episode"])
+    return new_obs, finished_episodes(info)
+
+
+def update_normalizers(agent: Agent, replay: Replay) -> None:
+    """Show them the steps that they have not seen: all at first, and then 200 or more at a time."""
+    unseen = replay.added - replay.counted
+    if replay.counted and unseen < 200:
+        return
+    slots = replay.newest(unseen)
+    if agent.obs_normalizer is not None:
+        agent.obs_normalizer.update(torch.as_tensor(replay.obs[slots], device=agent.device))
+    if agent.reward_normalizer is not None:
+        agent.reward_normalizer.update(torch.as_tensor(replay.rewards[slots], device=agent.device))
+    replay.counted = replay.added
 
 
 def update(
@@ -491,14 +626,20 @@ def update(
 ) -> dict[str, float]:
     """One step of the optimiser on a batch from the replay. Returns metrics to log."""
     slots, weights = replay.sample(args.batch_size, beta, rng)
-    obs, actions, rewards, next_obs, discounts = replay.batch(slots, agent.device)
+    arrays = replay.obs[slots], replay.actions[slots], weights
+    obs, actions, importance = (torch.as_tensor(x, device=agent.device) for x in arrays)
+    arrays = n_step_return(replay, slots, args.n_step, args.gamma)
+    rewards, next_obs, discounts = (torch.as_tensor(x, device=agent.device) for x in arrays)
+    if agent.reward_normalizer is not None:
+        rewards = agent.reward_normalizer(rewards)
     with torch.no_grad():
         targets = td_target(rewards, discounts, agent(next_obs), target(next_obs))
-    importance = torch.as_tensor(weights, device=agent.device)
-    loss, errors = td_loss(agent(obs), actions, targets, importance, args.joint_loss)
-    if not math.isfinite(loss.item()):  # now, before it spoils the priorities
-        raise FloatingPointError("non-finite loss")
 
+    agent.train()
+    loss, errors = td_loss(agent(obs), actions, targets, importance, args.joint_loss)
+    agent.eval()
+    if not math.isfinite(loss.item()):
+        raise FloatingPointError("non-finite loss")
     optimizer.zero_grad()
     loss.backward()
     if args.max_grad_norm:
@@ -509,26 +650,63 @@ def update(
     return {"losses/td_loss": loss.item(), "losses/q_values": q_mean.item()}
 
 
-def set_learning_rate(optimizer: Optimizer, args: Args, step: int) -> None:
-    fraction_remaining = 1 - step / args.total_timesteps if args.anneal_lr else 1
+def set_learning_rate(optimizer: Optimizer, fraction: float) -> None:
+    """To this fraction of the rate with which each group of weights began."""
     for group in optimizer.param_groups:
-        if "lr_ratio" in group:  # to --learning-rate; `Run` sets it, unless it has a scheduler
-            group["lr"] = group["lr_ratio"] * args.learning_rate * fraction_remaining
+        group.setdefault("initial_lr", group["lr"])
+        group["lr"] = fraction * group["initial_lr"]
 
 
-def evaluate(
-    agent: Agent, envs: Envs, args: Args, directory: Path | None = None, purpose: str = "evaluation"
-) -> list[Outcome]:
-    """Whole episodes, on seeds for this purpose alone. Training is not disturbed."""
-    agent, rng = copy.copy(agent), np.random.default_rng(derive_seeds(args.seed, purpose, 2))
-    agent.mixed = False  # rounding would change close choices, from one processor to the next
-    shown = args if directory else replace(args, render=False, capture_video=False)
-    with examination(envs, shown, directory, purpose) as exam:
-        for obs in exam.episodes():
-            while exam.playing:
-                greedy = agent.act(obs).cpu().numpy()
-                obs = exam.step(epsilon_greedy(greedy, agent.bins, args.eval_e, rng))
-    return exam.outcomes
+def evaluate(agent: Agent, envs: Envs, args: Args, purpose: str = "evaluation") -> list[Episode]:
+    """Play greedily in `envs`, one environment made for evaluation. Training is undisturbed."""
+    max_steps = args.eval_max_steps or envs.time_limit or 27_000
+    seeds = derive_seeds(args.seed, purpose, args.eval_episodes)
+    episodes = []
+    for seed in progress(seeds, desc="evaluating", delay=3, leave=False):
+        with seeded(seed):
+            rng = np.random.default_rng([seed, 1])
+            obs, _ = envs.reset(seed=[seed])
+            while True:
+                actions = agent.act(obs)
+                if rng.random() < args.eval_e:
+                    actions = agent.actions_of(rng.integers(agent.bins)[None])
+                obs, _, _, _, info = envs.step(actions.cpu().numpy())
+                episode = episode_of(info, 0)
+                if episode.ended or episode.length >= max_steps:
+                    break
+        episodes.append(episode)
+    return episodes
+
+
+def keep_if_best(agent: Agent, envs: Envs, trial: Envs, run: "Run", args: Args) -> float:
+    """Evaluate the agent in `trial`, write best.pt if none did better, and return its mean."""
+    path, purpose = run.dir / "best.pt", f"selection at {run.step}"
+    trial.load_state_dict(envs.state_dict())  # such as the statistics of a wrapper
+    returns = [episode.score for episode in evaluate(agent, trial, args, purpose)]
+    run.write({"eval/periodic_return": fmean(returns)}, run.step)
+
+    to_beat = [-math.inf]
+    if path.exists():
+        best = copy.deepcopy(agent)
+        saved = load_checkpoint(path, {"agent": best, "envs": trial}, args)
+        to_beat = saved["recent_returns"]
+        if saved["terms"] != [args.eval_max_steps, args.eval_e]:  # so it must play again
+            to_beat = [episode.score for episode in evaluate(best, trial, args, purpose)]
+    if fmean(returns) >= fmean(to_beat):
+        terms = [args.eval_max_steps, args.eval_e]
+        save_checkpoint(path, {"agent": agent, "envs": envs}, run.step, returns, terms=terms)
+    return fmean(returns)
+
+
+def stop_return(envs: Envs, args: Args) -> float:
+    """The evaluation return that ends training."""
+    if args.stop_return is not None:
+        return args.stop_return
+    if not args.stop_when_solved:
+        return math.inf
+    if envs.reward_threshold is None:
+        raise UserError(f"--stop-when-solved: {args.env_id} has no threshold; use --stop-return")
+    return envs.reward_threshold
 
 
 # ---- Training ----
@@ -536,301 +714,358 @@ def evaluate(
 
 def train(args: Args) -> dict[str, Any]:
     """Train, evaluate, and return what is written to result.json."""
-    args, device = set_up(args)
-    if args.render:  # refuse now what cannot be shown
-        make_envs(args, 1, evaluation=True).close()
-    with closing(make_envs(args, args.num_envs)) as envs:
-        agent, replay, goal = Agent(envs, args, device), Replay(envs, args), stop_return(envs, args)
-        if args.init_from and not args.resume:
-            load_agent(args.init_from, agent, envs, args)
+    with Run(args) as run:
+        # Closed environments open again at a reset. Some simulators allow only one instance.
+        trial = make_envs(replace(args, render=False, capture_video=False), 1, evaluation=True)
+        trial.close()
+        run.callback(trial.close)
+        envs = run.enter_context(closing(make_envs(args, args.num_envs)))
+        goal = stop_return(envs, args)
+        agent = Agent(envs, args, run.device)
         target = copy.deepcopy(agent)
+        replay = Replay(envs, args, run.task())
         optimizer = Adam(agent.parameters(), args.learning_rate, fused=True)
-        recent: deque[Step] = deque()  # steps that wait for the rest of their n rewards
+        run.start(  # all that is saved
+            lambda: dict(envs=envs, agent=agent, target=target, optimizer=optimizer, replay=replay)
+        )
+        if run.step == 0:
+            target.load_state_dict(agent.state_dict())  # --init-from has changed the agent
+
+        rng = np.random.default_rng(run.seeds(1, "exploration and replay"))
+        obs, _ = envs.reset(seed=run.seeds(args.num_envs))
         metrics: dict[str, float] = {}
+        scored_at = run.step
+        while run.continues():
+            before, after = run.step, run.step + args.num_envs
+            if args.anneal_lr:
+                set_learning_rate(optimizer, 1 - before / args.total_timesteps)
 
-        parts = dict(envs=envs, agent=agent, target=target, optimizer=optimizer, replay=replay)
-        with Run(args, **parts) as run:
-            first, *seeds = derive_seeds(args.seed, f"training from {run.step}", 1 + args.num_envs)
-            rng, obs = np.random.default_rng(first), envs.reset(seed=seeds)[0]
-            while run.continues():
-                before, after = run.step, run.step + args.num_envs
-                epsilon, beta = epsilon_at(before, args), beta_at(before, args)
-                set_learning_rate(optimizer, args, before)
+            with run.between_updates():
+                obs, episodes = collect(envs, obs, agent, replay, before, rng, args)
+            for _ in range(
+                times_due(max(before, args.learning_starts), after, args.train_frequency)
+            ):
+                update_normalizers(agent, replay)
+                metrics = update(agent, target, optimizer, replay, beta_at(before, args), rng, args)
+            if times_due(before, after, args.target_network_frequency):
+                target.load_state_dict(agent.state_dict())
 
-                obs, step, episodes = collect(envs, obs, agent, epsilon, rng, args)
-                recent.append(step._replace(rewards=step.rewards.clip(floor_at(before, args))))
-                while len(recent) >= args.n_step:
-                    replay.add(recent[0].obs, recent[0].actions, *n_step_return(recent, args.gamma))
-                    recent.popleft()
+            run.advance(args.num_envs, episodes)
+            if times_due(before, after, args.log_frequency) or after >= args.total_timesteps:
+                rate, epsilon = optimizer.param_groups[0]["lr"], epsilon_at(before, args)
+                run.log(metrics | {"charts/learning_rate": rate, "charts/epsilon": epsilon})
+            if times_due(before, after, args.eval_frequency) and args.eval_episodes:
+                if args.num_envs == 1:  # the two take turns
+                    envs.close()
+                with run.between_updates():
+                    score, scored_at = keep_if_best(agent, envs, trial, run, args), run.step
+                if score >= goal:
+                    break
+                if args.num_envs == 1:
+                    trial.close()
+                    obs, _ = envs.reset(seed=run.seeds(1))
+                    replay.latest = [-1]
 
-                updates = times_due(max(before, args.learning_starts), after, args.train_frequency)
-                for _ in range(updates if len(replay) else 0):
-                    metrics = update(agent, target, optimizer, replay, beta, rng, args)
-                if times_due(before, after, args.target_network_frequency):
-                    target.load_state_dict(agent.state_dict())
-
-                run.advance(args.num_envs, episodes)
-                if times_due(before, after, args.log_frequency) or after >= args.total_timesteps:
-                    run.log(metrics | {"charts/epsilon": epsilon})
-                if times_due(before, after, args.eval_frequency) and args.eval_episodes:
-                    if args.num_envs == 1:  # a simulator may allow only one instance
-                        envs.suspend()
-                    if keep_if_best(agent, envs, run, args) >= goal:
-                        break
-                    if args.num_envs == 1:
-                        recent.clear()
-                        obs, _ = envs.reset(seed=derive_seeds(args.seed, f"after {after}", 1))
-            return run.finish(lambda: closing_evaluation(agent, envs, run, args))
-
-
-# ---- The algorithm ends here. The rest sets up the machine and keeps the run directory. ----
-
-SMALL_NETWORK, USEFUL_THREADS = True, 1024  # what --device auto and --num-threads go by
-WITH_WEIGHTS = "bins", "trunk_sizes", "value_size", "advantage_size"  # --init-from takes these
-
-
-def stop_return(envs: Envs, args: Args) -> float:
-    """The evaluation return that ends training."""
-    if args.stop_return is not None or not args.stop_when_solved:
-        return math.inf if args.stop_return is None else args.stop_return
-    if envs.facts.reward_threshold is None:
-        raise UserError(f"--stop-when-solved: {args.env_id} has no threshold; use --stop-return")
-    return envs.facts.reward_threshold
+        if args.eval_episodes and run.step > scored_at and not run.signal:
+            run.save()  # the last policy competes too
+            trial.close()
+            envs.close()
+            keep_if_best(agent, envs, trial, run, args)
+        trial.close()
+        return run.finish()
 
 
-def task_of(args: Args) -> dict[str, Any]:
-    """The settings that must be the same for two evaluations to be compared."""
-    names = "env_id", "env_kwargs", "env_wrappers", "eval_max_steps", "eval_e"
-    return {name: getattr(args, name) for name in names}
+# ---- The algorithm ends here. The rest keeps the run directory and reads the command line. ----
+#
+# It uses `Args`, `PRESETS`, `make_envs`, `Agent`, `evaluate`, and the parts "agent" and "envs".
 
-
-def compete(
-    directory: Path, agent: Agent, envs: Envs, step: int, args: Args
-) -> tuple[list[float], bool]:
-    """The agent's returns, and whether they are at least those of the policy in best.pt."""
-
-    def play(policy: Agent) -> list[float]:
-        return [x.score for x in evaluate(policy, envs, args, purpose=f"selection at {step}")]
-
-    returns, path, best = play(agent), directory / "best.pt", copy.deepcopy(agent)
-    if not path.exists():
-        return returns, True
-    saved = load_checkpoint(path, agent=best)
-    to_beat = saved["recent_returns"] if saved.get("task") == task_of(args) else play(best)
-    return returns, fmean(returns) >= fmean(to_beat)
-
-
-def keep_if_best(agent: Agent, envs: Envs, run: "Run", args: Args) -> float:
-    """Evaluate the agent, write best.pt if none did better, and return its mean return."""
-    returns, wins = compete(run.dir, agent, envs, run.step, args)
-    run.write({"eval/periodic_return": fmean(returns)}, run.step)
-    if wins:
-        task = SimpleNamespace(state_dict=lambda: task_of(args))
-        save_checkpoint(run.dir / "best.pt", run.step, returns, agent=agent, envs=envs, task=task)
-    return fmean(returns)
-
-
-def closing_evaluation(agent: Agent, envs: Envs, run: "Run", args: Args) -> list[Outcome]:
-    """Let the last policy compete too. The winner plays on fresh seeds: it had luck on its own."""
-    last_step = max(run.first_step, run.step - args.num_envs)
-    if args.eval_episodes and not times_due(last_step, run.step, args.eval_frequency):
-        keep_if_best(agent, envs, run, args)
-    agent, envs = copy.deepcopy(agent), copy.copy(envs)  # the run's own stay as they were saved
-    load_agent(run.dir, agent, envs, args)
-    return evaluate(agent, envs, args, run.dir)
-
-
-def load_agent(directory: Path, agent: Agent, envs: Envs, args: Args) -> int:
-    """Load the policy that --eval-policy names, and return the run's steps."""
-    step = int(load_checkpoint(directory / "checkpoint.pt", agent=agent, envs=envs)["global_step"])
-    if args.eval_policy == "best" and (directory / "best.pt").exists():
-        result = read_json(directory / "result.json", missing_ok=True)
-        # If a signal ended the training, the last policy has yet to compete.
-        is_open = args.evaluate and not (result.get("steps") == step and result["eval_episodes"])
-        if not (is_open and args.eval_episodes and compete(directory, agent, envs, step, args)[1]):
-            load_checkpoint(directory / "best.pt", agent=agent, envs=envs)
-    return step
-
-
-# ---- Run directory and command line: the same in every script ----
-
+FORMAT = 4  # of the run directory
 SOURCE = Path(__file__).read_bytes()  # as imported: people go on editing while it runs
-# These are never taken from a file. The private ones are taken from a run only to resume it.
-TYPED = {"resume", "auto_resume", "evaluate", "config", "run_dir", "device", "initial_peers"}
-PRIVATE = {"exp_name", "log_dir", "max_minutes", "track", "wandb_project_name", "wandb_entity"}
-PRIVATE |= {"host_maddrs", "announce_maddrs", "client_mode"}
+STOPS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")]
+# A run may be someone else's. So no file gives the first of these, and only a resume the second.
+ONLY_GIVEN = {"resume", "auto_resume", "evaluate", "config", "run_dir", "device"}
+PRIVATE = {"log_dir", "exp_name", "max_minutes", "capture_video", "render"}
+PRIVATE |= {"track", "wandb_project_name", "wandb_entity"}
 
 
 class UserError(Exception):
     """A mistake that the user can mend. It gets a message, where a bug gets a traceback."""
 
 
+class SaveError(Exception):
+    """A file of the run could not be written."""
+
+
 @contextmanager
 def user_error(advice: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turn errors of these kinds into a `UserError` of one line."""
     try:
         yield
     except kinds as error:
-        cause = str(error)
-        if isinstance(error, ValidationError) and (fault := error.errors()[0])["loc"]:
-            cause = f"--{fault['loc'][0]}: {fault['msg']}".replace("_", "-")
-        raise UserError(f"{advice}: {' '.join(cause.split())[:400]}") from error
+        cause = " ".join(str(error).split())
+        if isinstance(error, ValidationError):
+            fault = error.errors()[0]
+            cause = fault["msg"]
+            if fault["loc"]:
+                cause = f"{as_flag(str(fault['loc'][0]))}: {cause}"
+        raise UserError(f"{advice}: {cause[:400]}") from error
 
 
-def notify(text: str, end: str = "\n") -> None:
-    try:
-        print(text, end=end, file=sys.stderr or io.StringIO(), flush=True)
-    except (OSError, ValueError):  # it is closed, or Ctrl-C has ended `tee`: go on in silence
-        sys.stderr = io.StringIO()
+def as_flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
-CONSOLE = SimpleNamespace(write=partial(notify, end=""))
-PAUSE = 0.5 if os.isatty(2) else 30  # seconds between lines of progress
-progress: Any = partial(tqdm, file=CONSOLE, mininterval=PAUSE, miniters=0, unit="step")
+def notify(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
 
 
-def set_up(args: Args) -> tuple[Args, torch.device]:
-    """Settle the settings, then tune and seed this process."""
-    if not isinstance(args, Settled):  # from Python: what differs from its default counts as typed
-        defaults = vars(Args(env_id=args.env_id)) | {"env_id": Args.env_id}
-        args = settle({name: x for name, x in vars(args).items() if x != defaults[name]})
-    name = args.device.replace("auto", "cpu" if SMALL_NETWORK else "cuda")
-    why = " (no GPU: the network is small)" if args.device == "auto" and SMALL_NETWORK else ""
-    try:
+# -- The machine, and seeds --
+
+
+def choose_device(args: Args) -> torch.device:
+    name = "cpu" if args.device == "auto" else args.device  # the network is too small for a GPU
+    with user_error(
+        f"--device {name} does not work; use --device cpu or see the README", Exception
+    ):
         torch.ones(1, device=name).add(1).item()  # a GPU can be there, and still lack kernels
-    except Exception as error:
-        name, why = "cpu", f" (no GPU: {str(error).splitlines()[0]}; see the README)"
-        if args.device != "auto":
-            raise UserError(f"--device {args.device} does not work; use cpu{why}") from error
-    device, cores = torch.device(name), min(torch.get_num_threads(), joblib.cpu_count())
-    torch.set_num_threads(threads := args.num_threads or min(cores, USEFUL_THREADS))
-    notify(f"device {name}, precision {precision(args, device)}, threads {threads}{why}")
-    if platform.libc_ver()[0] == "glibc":  # keep freed activations, or the kernel zeroes them anew
-        ctypes.CDLL(None).mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD
-        ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
-    if args.capture_video and args.eval_episodes:  # fail now, not at the end
-        adapters.check_drawing(make_envs(args, 1, evaluation=True))
-    seed_everything(args.seed, "set-up")
-    return args, device
+    return torch.device(name)
 
 
-def precision(args: Args, device: torch.device) -> str:
-    """A CPU without bfloat16 instructions emulates them slowly, and a GPU has time to spare."""
-    native = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
-    best = "bfloat16" if native else "float32"
-    return str(getattr(args, "precision", "float32")).replace("auto", best)
-
-
-def seed_everything(seed: int, purpose: str) -> None:
-    adapters.seed_globals(seed, purpose)
-    torch.manual_seed(derive_seeds(seed, f"torch for {purpose}", 1)[0])
+def describe_machine(args: Args, device: torch.device) -> dict[str, Any]:
+    precision = str(network_dtype(args, device)).removeprefix("torch.")
+    return {"device": str(device), "precision": precision, "ranks": 1}
 
 
 @contextmanager
-def examination(
-    envs: Envs, args: Args, directory: Path | None, purpose: str = "evaluation"
-) -> Iterator[adapters.Exam]:
-    """Episodes on seeds for this purpose alone. The global generators then go on as they were."""
-    gpus = range(torch.cuda.device_count() * torch.cuda.is_initialized())
-    with torch.random.fork_rng(gpus), adapters.fork_globals():
-        seed_everything(args.seed, purpose)
-        with closing(make_envs(args, 1, evaluation=True)) as own:
-            yield adapters.Exam(own, envs, args, purpose, directory, progress)
+def set_up(args: Args) -> Iterator[torch.device]:
+    """Choose the device and the threads, and seed the generators. None of it outlasts the block."""
+    device = choose_device(args)
+    threads_before = torch.get_num_threads()
+    threads = args.num_threads or min(threads_before, joblib.cpu_count())
+    precision = describe_machine(args, device)["precision"]
+    notify(f"device {device}, precision {precision}, threads {threads}")
+    with ExitStack() as undo:
+        undo.callback(torch.set_num_threads, threads_before)
+        torch.set_num_threads(threads)
+        undo.enter_context(torch.accelerator.device_index(device.index))
+        undo.enter_context(seeded(derive_seeds(args.seed, "set-up", 1)[0]))
+        if (
+            args.capture_video or args.render
+        ) and args.eval_episodes:  # fail now, and not at the end
+            with closing(make_envs(args, 1, evaluation=True)) as envs:
+                envs.reset(seed=[0])
+                with user_error("--capture-video cannot draw; see docs/runs.md", Exception):
+                    envs.render()
+        yield device
+
+
+def keep_freed_memory() -> None:
+    """Or the kernel zeroes each update's activations anew. It lasts as long as the process."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD
+        ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
+
+
+def derive_seeds(seed: int, purpose: str, count: int) -> list[int]:
+    """Seeds for one purpose. With `seed + i`, runs 1 and 2 would share all but one of theirs."""
+    sequence = np.random.SeedSequence(seed, spawn_key=tuple(purpose.encode()))
+    return [int(word) >> 1 for word in sequence.generate_state(count)]  # fits a signed 32-bit int
+
+
+def seed_globals(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the global generators. Afterwards they go on as if nothing had been drawn."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(gpus):
+        seed_globals(seed)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
+# -- The run --
 
 
 class Run(ExitStack):
-    """A run's directory, step count and logs. `parts` have `state_dict` and `load_state_dict`."""
+    """A run's step count, logs and checkpoints. Leaving it closes all that it has opened."""
 
-    def __init__(self, args: Args, **parts: Any) -> None:
+    def __init__(self, args: Args) -> None:
         super().__init__()
-        game, now = re.sub(r"[^\w.-]", "-", args.env_id), f"{datetime.now():%Y%m%d-%H%M%S-%f}"
-        new = args.log_dir / f"{game}__{args.exp_name}__{args.seed}__{now}"
-        self.args, self.parts, self.dir = args, parts, args.resume or args.run_dir or new
-        self.step = self.first_step = self.signal = 0
-        self.mid_update = self.cut_short = self.recorded = self.is_done = False
-        self.returns, self.saved_at = deque[float](maxlen=100), -math.inf
-        self.result: dict[str, Any] = {}  # of a resumed run that had finished
-        self.history = [describe(args, parts["envs"], parts["agent"].device)]
-        states_of(parts)  # find out now, and not in hours, if one cannot be saved
-        scheduled = [part.optimizer for part in parts.values() if isinstance(part, LRScheduler)]
-        for optimizer in (part for part in parts.values() if isinstance(part, Optimizer)):
-            optimizer.register_step_pre_hook(lambda *_: setattr(self, "mid_update", True))
-            for group in optimizer.param_groups if optimizer not in scheduled else ():
-                group["lr_ratio"] = group["lr"] / args.learning_rate
-        with user_error('--track needs: pip install ".[track]"', ImportError):
-            self.wandb: Any = args.track and import_module("wandb")
+        self.args = args
+        self.resumed = run_to_resume(vars(args))
+        task = re.sub(r"[^\w.-]", "-", args.env_id)
+        name = f"{task}__{args.exp_name}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
+        # These are looked up now, because a simulator may change the working directory.
+        self.place = (self.resumed or args.run_dir or args.log_dir / name).absolute()
+        self.init_from = args.init_from.absolute() if args.init_from else None
+        self.files = hash_named_files(args)
+
+        self.step = self.first_step = 0
+        self.signal = 0  # the number of the one that asked the run to stop
+        self.returns: deque[float] = deque(maxlen=100)
+        self.history: list[dict[str, Any]] = []  # each invocation that has trained the run
+        self.old_result: dict[str, Any] = {}  # of a resumed run that had finished
+        self.is_done = self.is_cut_short = self.is_recorded = False
+        self.saved_at = -math.inf
+        self.wandb: Any = None
+        if args.track:
+            with user_error('--track needs: pip install ".[track]"', ImportError):
+                self.wandb = importlib.import_module("wandb")
 
     def __enter__(self) -> Self:
-        with user_error(f"cannot write to {self.dir}; change --run-dir or --log-dir", OSError):
-            self.dir.mkdir(parents=True, exist_ok=True)
-            (self.dir / "run.lock").touch()
-        with ExitStack() as undo:
-            undo.push(self)
-            # Some clusters' file systems have no locks, and a marker would outlive a killed job.
-            with suppress(OSError), user_error(f"{self.dir} is in use", Timeout):
-                self.enter_context(FileLock(self.dir / "run.lock", 0, fallback_to_soft=False))
-            self.stops = self.enter_context(catch_stops(self))
-            self.load() if self.args.resume else self.begin()
-            undo.pop_all()
-        notify(f"run directory: {self.dir}")
-        self.bar = self.enter_context(progress(initial=self.step, total=self.args.total_timesteps))
-        seed_everything(self.args.seed, f"training from {self.step}")
-        self.started = time.perf_counter()
+        self.device = self.enter_context(set_up(self.args))
         return self
 
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        """Save the last whole update on the way out, unless its numbers are to blame."""
-        crashed = isinstance(error, Exception) and not isinstance(error, FloatingPointError)
-        if crashed and self.step > self.first_step and not self.mid_update:
-            with suppress(Exception):  # the first error is the one to show
-                self.save()
-        super().__exit__(kind, error, traceback)
+    @property
+    def dir(self) -> Path:
+        return self.place.resolve()
 
-    def begin(self) -> None:
-        held = set(os.listdir(self.dir))
-        foreign = "config.json" in held and "run.json" not in held
-        if foreign or held & {"checkpoint.pt", "result.json"}:
-            raise UserError(f"--run-dir {self.dir} already holds a run; go on with --resume")
-        self.record(self.dir)
-        self.save()
+    def start(self, parts: Callable[[], dict[str, Any]]) -> None:
+        """Begin the run, or load it. `parts` names all that a checkpoint holds.
 
-    def load(self) -> None:
-        history, changes = compare_with_saved(self.dir, self.args, self.parts["envs"])
-        for name in changes.intersection(getattr(self.parts.get("replay"), "depends_on", ())):
-            raise UserError(f"its replay is from another {name}; start a new run with --init-from")
-        saved = load_checkpoint(self.dir / "checkpoint.pt", **self.parts)
-        self.step = self.first_step = saved["global_step"]
-        self.history = [*history, self.history[0] | {"first_step": self.step}]
-        self.returns.extend(saved["recent_returns"])
-        result = read_json(self.dir / "result.json", missing_ok=True)
-        result.setdefault("finished", self.step >= self.args.total_timesteps)  # format 1 lacks it
-        if result["finished"] and result.get("steps") == self.step:
-            self.result, self.is_done = result, changes <= {"code", "script"}
+        A part is a tensor, or has `state_dict` and `load_state_dict`. They are asked for at each
+        save, so the loop may replace one.
+        """
+        self.parts = parts
+        self.signals = self.enter_context(ExitStack())
+        for stop in STOPS:
+            # Only the main thread can catch one, and under nohup a hang-up stays ignored.
+            is_ignored = stop.name == "SIGHUP" and signal.getsignal(stop) == signal.SIG_IGN
+            if threading.current_thread() is threading.main_thread() and not is_ignored:
+                handler = signal.signal(stop, self.note_signal)
+                self.signals.callback(signal.signal, stop, handler or signal.SIG_DFL)
+        self.open()
+        self.first_step = self.step
+        seed_globals(self.seeds(1, "generators")[0])
+        self.started = time.perf_counter()
+
+    def note_signal(self, number: int, _frame: object) -> None:
+        self.signal = number
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a second Ctrl-C does not wait
+
+    def seeds(self, count: int, purpose: str = "environments") -> list[int]:
+        """They differ after each resume, so that no episode is played twice."""
+        return derive_seeds(self.args.seed, f"{purpose} from {self.step}", count)
+
+    def task(self) -> dict[str, str]:
+        """A hash of each setting that makes the task, and of the files that it names."""
+        hashes = {}
+        for name in "env_id", "env_kwargs", "env_wrappers", "min_reward":
+            content = json.dumps([getattr(self.args, name), self.files.get(name)], sort_keys=True)
+            hashes[name] = sha256(content.encode()).hexdigest()[:16]
+        return hashes
+
+    def open(self) -> None:
+        parts = self.parts()
+        invocation = describe_invocation(self.args, self.device, parts["envs"], self.files)
+        if self.init_from and not self.resumed:
+            load_agent(self.init_from, parts["agent"], parts["envs"], self.args, strict=False)
+        self.hold_directory()
+        if self.resumed:
+            self.load(invocation)
+        else:
+            held = set(os.listdir(self.dir))
+            is_foreign = "config.json" in held and "run.json" not in held
+            if is_foreign or "checkpoint.pt" in held or "result.json" in held:
+                raise UserError(f"--run-dir {self.dir} already holds a run; go on with --resume")
+        self.history.append(invocation | {"first_step": self.step})
+        notify(f"run directory: {self.dir}")
+        self.bar = progress(initial=self.step, total=self.args.total_timesteps, unit="step")
+        self.enter_context(self.bar)
+
+    def hold_directory(self) -> None:
+        """Make it, and lock it against a second process."""
+        with user_error(f"cannot write to {self.dir}; change --run-dir or --log-dir", OSError):
+            if not self.dir.exists():
+                self.dir.mkdir(parents=True)
+                self.enter_context(self.removed_after_mistake(self.dir))
+            (self.dir / "run.lock").touch()
+        try:
+            self.enter_context(FileLock(self.dir / "run.lock", timeout=0, fallback_to_soft=False))
+        except Timeout as error:
+            raise UserError(f"{self.dir} is in use") from error
+        except OSError:
+            pass  # some clusters' file systems have no locks
+        if Path("/proc/self/fd").is_dir():  # Linux has a name for it that survives a renaming
+            handle = os.open(self.dir, os.O_RDONLY)
+            self.callback(os.close, handle)
+            self.place = Path(f"/proc/self/fd/{handle}")
+
+    @contextmanager
+    def removed_after_mistake(self, directory: Path) -> Iterator[None]:
+        """Some mistakes show only at the first step. They leave no new directory behind."""
+        try:
+            yield
+        except (UserError, gym.error.Error):
+            if self.step == 0:
+                shutil.rmtree(directory, ignore_errors=True)
+            raise
+
+    def load(self, invocation: dict[str, Any]) -> None:
+        checkpoint = load_checkpoint(self.dir / "checkpoint.pt", self.parts(), self.args)
+        self.step = checkpoint["global_step"]
+        self.returns.extend(checkpoint["recent_returns"])
+        self.history, result = read_records(self.dir)
+        has_new_settings = notice_changes(self.dir, invocation)
+        if result.get("finished") and result["steps"] == self.step:
+            self.old_result = result
+            self.is_done = not has_new_settings  # it may have ended before its last step
 
     def continues(self) -> bool:
         """Whether to go on training. Writes a checkpoint when one is due."""
         now = time.perf_counter()
-        if self.step > self.first_step and now - self.saved_at >= 60 * self.args.checkpoint_minutes:
+        is_due = now - self.saved_at >= 60 * self.args.checkpoint_minutes
+        # A resume changes no file until it has learned something.
+        if is_due and (self.step > self.first_step or not self.resumed):
             self.save()
         has_work = self.step < self.args.total_timesteps and not self.is_done
-        out_of_time = now - self.started >= 60 * (self.args.max_minutes or math.inf)
-        self.cut_short = has_work and (out_of_time or bool(self.signal))
-        return has_work and not self.cut_short
+        is_out_of_time = now - self.started >= 60 * (self.args.max_minutes or math.inf)
+        self.is_cut_short = has_work and (is_out_of_time or self.signal != 0)
+        return has_work and not self.is_cut_short
+
+    @contextmanager
+    def between_updates(self) -> Iterator[None]:
+        """The parts are whole in this block, so an error in it saves them on the way out."""
+        try:
+            yield
+        except FloatingPointError:
+            raise  # the last checkpoint is from before the bad numbers
+        except Exception:
+            if self.step > self.first_step:
+                with suppress(Exception):  # the first error is the one to show
+                    self.save()
+            raise
 
     def advance(self, steps: int, episodes: list[Episode]) -> None:
         """Count the steps of a whole update, and log the episodes that they ended."""
-        self.step, self.mid_update = self.step + steps, False
-        for episode in episodes:
-            self.write(episode.scalars(), self.first_step + episode.step)
+        before = self.step
+        self.step += steps
+        for number, episode in enumerate(episodes, start=1):
+            scalars = {f"info/{key}": value for key, value in episode.numbers().items()}
+            scalars["charts/episodic_return"] = episode.score
+            scalars["charts/episodic_length"] = episode.length
+            # They are spread over the steps, because TensorBoard shows only one point a step.
+            self.write(scalars, before + number * steps // len(episodes))
             self.returns.append(episode.score)
+        if episodes:
             self.bar.set_postfix_str(f"return {fmean(self.returns):.1f}", refresh=False)
-        self.bar.update(steps)
+        try:
+            self.bar.update(steps)
+        except OSError:  # standard error has closed
+            self.signal = self.signal or signal.SIGTERM
 
     def log(self, scalars: dict[str, float]) -> None:
-        if not math.isfinite(scalars.get("losses/loss", 0)):
-            raise FloatingPointError(f"non-finite loss at step {self.step}")
         rate = (self.step - self.first_step) / (time.perf_counter() - self.started)
-        learning_rate = self.parts["optimizer"].param_groups[0]["lr"]
-        self.write({"charts/SPS": rate, "charts/learning_rate": learning_rate} | scalars, self.step)
+        self.write(scalars | {"charts/SPS": rate}, self.step)
 
     def write(self, scalars: dict[str, float], step: int) -> None:
         for tag, value in scalars.items():
@@ -839,282 +1074,607 @@ class Run(ExitStack):
             self.wandb.log(scalars | {"global_step": step})
 
     @cached_property
-    def writer(self) -> SummaryWriter:
-        shown = adapters.without_secrets(self.history[-1]["settings"])
-        if self.wandb:  # it would upload the command and its output, which may hold a secret
-            options = dict(x_disable_meta=True, console="off", run_name=self.dir.name)
-            first = next(call for call in self.history if "time" in call)
-            birth = json.dumps({key: x for key, x in first.items() if key != "settings"})
-            options["run_id"] = sha256(birth.encode()).hexdigest()[:16]
-            place = self.args.wandb_entity, self.args.wandb_project_name
-            with user_error("--track cannot start; see `wandb login`", self.wandb.Error):
-                self.enter_context(self.wandb.init(*place, resume="allow", settings=options))
-            self.wandb.config.update(shown, allow_val_change=True)
-            self.wandb.define_metric("*", step_metric="global_step")
+    def writer(self) -> Any:
+        """TensorBoard's `SummaryWriter`. It is opened at its first use, and W&B with it."""
+        # With this module, TensorBoard does without TensorFlow, which crashes beside triton.
+        sys.modules.setdefault("tensorboard.compat.notf", ModuleType("notf"))
+        from torch.utils.tensorboard import SummaryWriter
+
+        settings = without_free_text(self.history[-1]["settings"])
+        if self.wandb:
+            self.start_tracking(settings)
         while any(self.dir.glob(f"events.out.tfevents.{int(time.time())}.*")):
             time.sleep(0.05)  # files are read in the order of the seconds in their names
         # purge_step hides what a killed run logged after its last checkpoint.
-        writer = SummaryWriter(self.dir, purge_step=self.first_step + 1, max_queue=1000)
-        writer.add_text("hyperparameters", f"```\n{json.dumps(shown, indent=2)}\n```", self.step)
-        self.callback(writer.close)
-        return writer
+        writer = SummaryWriter(self.place, purge_step=self.first_step + 1, max_queue=1000)
+        writer.add_text("hyperparameters", f"```\n{json.dumps(settings, indent=2)}\n```", self.step)
+        return self.enter_context(writer)
+
+    def start_tracking(self, settings: dict[str, Any]) -> None:
+        """W&B gets neither the command nor its output, since they hold --env-kwargs in full."""
+        first = next(invocation for invocation in self.history if "time" in invocation)
+        origin = json.dumps({key: value for key, value in first.items() if key != "settings"})
+        with user_error("--track cannot start; see `wandb login`", self.wandb.Error):
+            tracked = self.wandb.init(
+                entity=self.args.wandb_entity,
+                project=self.args.wandb_project_name,
+                name=self.dir.name,
+                id=sha256(origin.encode()).hexdigest()[:16],  # the same after a resume
+                resume="allow",
+                settings={"x_disable_meta": True, "console": "off"},
+            )
+        self.enter_context(tracked)
+        self.wandb.config.update(settings, allow_val_change=True)
+        self.wandb.define_metric("*", step_metric="global_step")
 
     def save(self) -> None:
-        self.writer.flush()
-        save_checkpoint(self.dir / "checkpoint.pt", self.step, [*self.returns], **self.parts)
-        if not self.recorded:  # a resume changes nothing until it has something to save
+        parts = self.parts()
+        if not self.resumed and not self.is_recorded:
+            self.record(self.dir)  # first, so that no checkpoint is without its settings
+        save_checkpoint(self.dir / "checkpoint.pt", parts, self.step, list(self.returns))
+        if not self.is_recorded or not (self.dir / "config.json").exists():
             self.record(self.dir)
         if self.args.keep_checkpoints:
-            self.record(kept := self.dir / "checkpoints" / str(self.step))
-            agent, envs = self.parts["agent"], self.parts["envs"]
-            save_checkpoint(kept / "checkpoint.pt", self.step, [], agent=agent, envs=envs)
+            kept = self.dir / "checkpoints" / str(self.step)
+            self.record(kept)
+            policy = {"agent": parts["agent"], "envs": parts["envs"]}
+            save_checkpoint(kept / "checkpoint.pt", policy, self.step, [])
+        self.writer.flush()
         self.saved_at = time.perf_counter()
 
     def record(self, directory: Path) -> None:
         """Write down what trains the run now. An earlier, other script keeps its text."""
         write_json(directory / "run.json", {"invocations": self.history})
-        if (script := directory / "script.py").exists() and (old := script.read_bytes()) != SOURCE:
-            script.replace(script.with_stem(f"script-{sha256(old).hexdigest()[:8]}"))
-        write_whole(script, lambda file: file.write(SOURCE))
-        write_json(directory / "config.json", self.history[-1]["settings"])
+        script = directory / "script.py"
+        if script.exists() and script.read_bytes() != SOURCE:
+            script.replace(directory / f"script-{hash_file(script)[:8]}.py")
+        with writing(script) as file:
+            file.write(SOURCE)
+        settings = self.history[-1]["settings"]
+        write_json(directory / "config.json", {"format_version": FORMAT} | settings)
         (directory / "result.json").unlink(missing_ok=True)
-        self.recorded = True
+        self.is_recorded = True
 
-    def finish(self, evaluate: Callable[[], list[Outcome]], **known: Any) -> dict[str, Any]:
-        """Save; then exit if a signal asked for it, or evaluate and return the result."""
-        if self.result and self.step == self.first_step and not self.cut_short:
+    def finish(self, **more: Any) -> dict[str, Any]:
+        """Save. Then exit if a signal asked for it, or evaluate and return the result."""
+        if self.old_result and self.step == self.first_step and not self.is_cut_short:
             notify("this run has finished; --evaluate plays it, and more steps extend it")
-            return self.result
-        known["seconds"], known["run_dir"] = time.perf_counter() - self.started, str(self.dir)
-        known["steps_per_second"] = (self.step - self.first_step) / known["seconds"] or None
-        known["train_return_mean"] = fmean(self.returns) if self.returns else None
+            return self.old_result
+        seconds = time.perf_counter() - self.started
+        training = more | {
+            "seconds": seconds,
+            "steps_per_second": (self.step - self.first_step) / seconds or None,
+            "train_return_mean": fmean(self.returns) if self.returns else None,
+            "run_dir": str(self.dir),
+        }
         self.save()
-        write_json(self.dir / "result.json", make_result(self.step, [], **known, finished=False))
-        for part in self.bar, self.stops, self.parts["envs"]:  # a simulator may allow one instance
-            part.close()
+        unfinished = make_result(self.step, []) | training | {"finished": False}
+        write_json(self.dir / "result.json", unfinished)
+        self.bar.close()
+        self.signals.close()
         if self.signal:
-            script = ["python", sys.argv[0]] if sys.argv[0].endswith(".py") else sys.argv[:1]
-            command = shlex.join([*script, "--resume", str(self.dir)])
-            notify(f"stopped at step {self.step}; go on with: {command}")
+            notify(f"stopped at step {self.step}; go on with: {resume_command(self.dir)}")
             sys.exit(128 + self.signal)
-        result = make_result(self.step, evaluate(), **known, finished=not self.cut_short)
+
+        self.parts()["envs"].close()  # a simulator may allow only one instance
+        result = make_result(self.step, [])
+        if self.args.eval_episodes:
+            with closing(make_envs(self.args, 1, evaluation=True)) as envs:
+                result = examine(self.dir, self.parts()["agent"], envs, self.args)
+            for name in "return_mean", "return_std", "length_mean":
+                self.write({f"eval/{name}": result[f"eval_{name}"]}, self.step)
+        result |= training | {"finished": not self.is_cut_short, "run_dir": str(self.dir)}
         write_json(self.dir / "result.json", result)
-        names = ("return_mean", "return_std", "length_mean") if result["eval_episodes"] else ()
-        self.write({f"eval/{name}": result[f"eval_{name}"] for name in names}, self.step)
         return result
 
 
-def catch_stops(run: Any) -> ExitStack:
-    """Until the stack is closed, a stop signal only sets `run.signal`."""
-
-    def note(number: int, _frame: object) -> None:
-        run.signal = number
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # a second Ctrl-C does not wait
-
-    stack = ExitStack()
-    for stop in adapters.STOPS if threading.current_thread() is threading.main_thread() else ():
-        if stop.name != "SIGHUP" or signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
-            stack.callback(signal.signal, stop, signal.signal(stop, note) or signal.SIG_DFL)
-    return stack
+def progress(items: Any = None, **settings: Any) -> Any:
+    """A progress bar, which writes seldom when it goes to a file."""
+    return tqdm(items, mininterval=0.5 if sys.stderr.isatty() else 30, miniters=0, **settings)
 
 
-def describe(args: Args, envs: Envs, device: torch.device) -> dict[str, Any]:
-    """What makes a run what it is, for run.json."""
-    settings = json.loads(json.dumps(asdict(args), default=os.fspath))
-    task = {name: x for name, x in settings.items() if name not in TYPED | PRIVATE}
-    when = dict(command=shlex.join(sys.argv), time=datetime.now().astimezone().isoformat())
-    where = dict(first_step=0, device=str(device), precision=precision(args, device), ranks=1)
-    what = dict(script=Path(__file__).name, script_sha256=sha256(SOURCE).hexdigest())
-    return when | where | what | {"settings": settings} | adapters.identify(envs, task, __file__)
+def resume_command(directory: Path) -> str:
+    if __name__ != "__main__":
+        return f"train(Args(resume={str(directory)!r}))"
+    return shlex.join(["python", sys.argv[0], "--resume", str(directory)])
 
 
-def compare_with_saved(directory: Path, args: Args, envs: Envs) -> tuple[list[Any], set[str]]:
-    """Say how today differs from a saved run. Returns its history, and what has changed."""
-    config, now = directory / "config.json", describe(args, envs, torch.device("cpu"))
-    history = read_json(directory / "run.json", missing_ok=True).get("invocations") or [{}]
-    history[-1].setdefault("settings", read_json(config))  # before format 3 it had none
-    saved = {"settings": read_config(config, "resume" if args.resume else "evaluate")}
-    changes = adapters.differences(history[-1] | saved, now, directory)
-    for change in changes.values():
-        notify(f"notice: {change}")
-    return history, set(changes)
+# -- Checkpoints --
+
+
+def save_checkpoint(
+    path: Path, parts: dict[str, Any], step: int, returns: list[float], **more: Any
+) -> None:
+    if not all(weights.isfinite().all() for weights in parts["agent"].parameters()):
+        raise FloatingPointError(f"non-finite weights at step {step}")
+    header = {"format_version": FORMAT, "global_step": step, "recent_returns": returns}
+    checkpoint = header | more | get_states(parts)
+    with writing(path) as file:
+        torch.save(checkpoint, file)
+
+
+def get_states(parts: dict[str, Any]) -> dict[str, Any]:
+    states = {}
+    for name, part in parts.items():
+        state: Any = part if isinstance(part, Tensor) else part.state_dict()
+        if isinstance(part, Optimizer):  # it may train a weight that no other part holds
+            state["weights"] = trained_weights(part)
+        states[name] = as_plain(state, name)
+    return states
+
+
+def as_plain(value: Any, part: str) -> Any:
+    """`value` on the CPU. What `torch.load(weights_only=True)` could not read is refused."""
+    if isinstance(value, Tensor):
+        return value.detach().cpu()
+    if isinstance(value, dict):
+        return {as_plain(key, part): as_plain(inner, part) for key, inner in value.items()}
+    if type(value) in (list, tuple, set):
+        return type(value)(as_plain(inner, part) for inner in value)
+    if value is None or type(value) in (bool, int, float, str, bytes):
+        return value
+    raise UserError(f"cannot save {part}: {type(value)} is no tensor or plain Python value")
+
+
+def trained_weights(optimizer: Optimizer) -> list[Tensor]:
+    return [weights for group in optimizer.param_groups for weights in group["params"]]
+
+
+def load_checkpoint(
+    path: Path, parts: dict[str, Any], args: Args, strict: bool = True
+) -> dict[str, Any]:
+    """Load `parts`, each of which refuses a state that does not fit it. Returns the checkpoint."""
+    with user_error(f"cannot load {path}", Exception):
+        checkpoint: dict[str, Any] = torch.load(path, "cpu", weights_only=True)
+        if checkpoint["format_version"] > FORMAT:
+            raise ValueError("it is from a later release")
+        if checkpoint["format_version"] < FORMAT:
+            checkpoint = older_formats().upgrade_checkpoint(checkpoint, path, parts, args)
+        for name in parts:
+            if name not in checkpoint:
+                raise ValueError(f"it holds no {name}; --evaluate and --init-from need none")
+        set_states(parts, checkpoint, strict)
+    return checkpoint
+
+
+def set_states(parts: dict[str, Any], states: dict[str, Any], strict: bool = True) -> None:
+    for name, part in parts.items():
+        if name == "envs":
+            part.load_state_dict(states[name], strict)
+        elif isinstance(part, Tensor):
+            part.detach().copy_(states[name])
+        elif isinstance(part, Optimizer):  # the saved weights and moments, under today's settings
+            for weights, saved in zip(trained_weights(part), states[name]["weights"], strict=True):
+                weights.detach().copy_(saved)
+            part.load_state_dict(part.state_dict() | {"state": states[name]["state"]})
+        else:
+            part.load_state_dict(states[name])
+    for part in parts.values():
+        if isinstance(part, LRScheduler):  # it goes on from the rate that it had reached
+            for group, rate in zip(part.optimizer.param_groups, part.get_last_lr(), strict=True):
+                group["lr"] = rate
+
+
+def load_agent(
+    directory: Path, agent: Agent, envs: Envs, args: Args, strict: bool = True
+) -> dict[str, Any]:
+    """Load the policy that --eval-policy names. Unless `strict`, the spaces may have changed."""
+    parts = {"envs": envs, "agent": agent}
+    checkpoint = load_checkpoint(directory / "checkpoint.pt", parts, args, strict)
+    if args.eval_policy == "best" and (directory / "best.pt").exists():
+        best = load_checkpoint(directory / "best.pt", parts, args, strict)
+        notify(f"the best policy is that of step {best['global_step']} (--eval-policy)")
+    return checkpoint
+
+
+def older_formats() -> Any:
+    with user_error("a run of an earlier release needs the plainrl package", ImportError):
+        return importlib.import_module("plainrl.formats")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[IO[bytes]]:
+    """Whenever the process dies or the disk fills, `path` is the old file or the new one."""
+    temporary = path.with_suffix(".tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(temporary, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    except (OSError, RuntimeError) as error:  # torch.save wraps the first in the second
+        temporary.unlink(missing_ok=True)
+        cause = error if isinstance(error, OSError) else error.__context__ or error
+        raise SaveError(f"cannot write {path}, and the last one stays: {cause}") from error
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    with writing(path) as file:
+        file.write(f"{json.dumps(content, indent=2)}\n".encode())
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with user_error(f"cannot read {path} as a JSON object", Exception):
+        return {**json.loads(path.read_bytes())}
+
+
+# -- Evaluating a saved run --
 
 
 def evaluate_saved(directory: Path, args: Args) -> dict[str, Any]:
     """Play the policy of a saved run, and return the result."""
-    args, device = set_up(args)
-    with closing(make_envs(args, 1)) as envs:
-        compare_with_saved(directory, args, envs)
-        agent = Agent(envs, args, device)
-    step = load_agent(directory, agent, envs, args)
-    return make_result(step, evaluate(agent, envs, args, directory))
+    directory, files = Path(directory).absolute(), hash_named_files(args)
+    with set_up(args) as device, closing(make_envs(args, 1, evaluation=True)) as envs:
+        notice_changes(directory, describe_invocation(args, device, envs, files))
+        return examine(directory, Agent(envs, args, device), envs, args)
 
 
-def make_result(step: int, outcomes: list[Outcome], **known: Any) -> dict[str, Any]:
-    packages = "torch", "numpy", "gymnasium", "ale_py", "mujoco", "mpi4py", "hivemind"
-    versions = {name.replace("_", "-"): version(name) for name in packages if name in sys.modules}
-    known["versions"] = {"python": platform.python_version()} | versions
-    usual = dict(steps=step, seconds=None, steps_per_second=None, finished=True)
-    return usual | adapters.summarise(outcomes) | known
-
-
-def write_whole(path: Path, write: Callable[[IO[bytes]], object]) -> None:
-    """Whenever the process dies or the disk fills, `path` is the old file or the new one."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+def examine(directory: Path, agent: Agent, envs: Any, args: Args) -> dict[str, Any]:
+    checkpoint = load_agent(directory, agent, envs, args)
     with ExitStack() as stack:
-        stack.callback(path.with_suffix(".tmp").unlink, missing_ok=True)
-        with open(path.with_suffix(".tmp"), "wb") as file:
-            write(file)
-            file.flush()
-            os.fsync(file.fileno())
-        path.with_suffix(".tmp").replace(path)
+        if args.capture_video and args.eval_episodes:
+            envs = stack.enter_context(closing(Filmed(envs, directory / "videos")))
+        episodes = evaluate(agent, envs, args)
+    result = make_result(checkpoint["global_step"], episodes)
+    if result["eval_episodes_cut"]:
+        notify(f"notice: --eval-max-steps cut off {result['eval_episodes_cut']} episodes")
+    if is_far_below(result["eval_returns"], checkpoint["recent_returns"]):
+        notify(
+            f"notice: it scores {result['eval_return_mean']:.4g}, far below the "
+            f"{fmean(checkpoint['recent_returns']):.4g} of its last training episodes. It may be "
+            "caught in a loop that exploration broke, its last updates may have harmed it, or "
+            "this task may differ: in its keywords, or in a draw that no seed fixes."
+        )
+    return result
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    write_whole(path, lambda file: file.write(f"{json.dumps(content, indent=2)}\n".encode()))
+def is_far_below(scores: list[float], training: list[float]) -> bool:
+    """By a fifth, and by more than four standard errors."""
+    if not scores or len(training) < 5:
+        return False
+    error = np.std(training) * math.sqrt(1 / len(scores) + 1 / len(training))
+    return bool(fmean(training) - fmean(scores) > max(4 * error, 0.2 * abs(fmean(training))))
 
 
-def read_json(path: Path, missing_ok: bool = False) -> dict[str, Any]:
-    with user_error(f"cannot read {path} as a JSON object", Exception):
-        return {} if missing_ok and not path.exists() else {**json.loads(path.read_bytes())}
+def make_result(step: int, episodes: list[Episode]) -> dict[str, Any]:
+    returns = [episode.score for episode in episodes]
+    result = {
+        "steps": step,
+        "seconds": None,
+        "steps_per_second": None,
+        "finished": True,
+        "eval_return_mean": fmean(returns) if episodes else None,
+        "eval_return_std": float(np.std(returns)) if episodes else None,
+        "eval_length_mean": fmean(episode.length for episode in episodes) if episodes else None,
+        "eval_episodes": len(episodes),
+        "eval_episodes_cut": sum(not episode.ended for episode in episodes),
+        "eval_returns": returns,
+    }
+    infos = [episode.numbers() for episode in episodes]
+    for key in sorted({key for info in infos for key in info}):
+        result[f"info/{key}"] = fmean(info[key] for info in infos if key in info)
+    versions = {"python": platform.python_version()}
+    for package in "torch", "numpy", "gymnasium", "ale_py", "mujoco":
+        if package in sys.modules:
+            versions[package.replace("_", "-")] = version(package)
+    return result | {"versions": versions}
 
 
-def states_of(parts: dict[str, Any]) -> dict[str, Any]:
-    """The parts' states, on the CPU. One that `weights_only=True` could not load is refused."""
+class Filmed(VectorWrapper[Array, Array, Array]):
+    """Saves the first episode as a video in `folder`."""
 
-    def plain(x: Any, name: str) -> Any:
-        if isinstance(x, dict):
-            return {plain(key, name): plain(value, name) for key, value in x.items()}
-        if type(x) in (list, tuple, set):
-            return type(x)(plain(value, name) for value in x)
-        if not isinstance(x, Tensor | None) and type(x) not in (bool, int, float, str, bytes):
-            raise UserError(f"cannot save {name}: {type(x)} is no tensor or plain Python value")
-        return x.cpu() if isinstance(x, Tensor) else x
+    def __init__(self, envs: Envs, folder: Path) -> None:
+        import imageio.v2 as imageio  # slow to import, and seldom needed
 
-    return {name: plain(part.state_dict(), name) for name, part in parts.items()}
+        super().__init__(envs)
+        self.time_limit, self.resets = envs.time_limit, 0
+        path = folder / f"{datetime.now():%Y%m%d-%H%M%S-%f}.mp4"
+        with user_error(f"--capture-video cannot write {path}", OSError):
+            folder.mkdir(exist_ok=True)
+            path.touch()
+        self.video = imageio.get_writer(path, fps=envs.metadata["render_fps"], macro_block_size=2)
 
+    def reset(self, **options: Any) -> Any:
+        self.resets += 1
+        return self.film(self.env.reset(**options))
 
-def save_checkpoint(path: Path, step: int, returns: list[float], **parts: Any) -> None:
-    if not all(weights.isfinite().all() for weights in parts["agent"].parameters()):
-        raise FloatingPointError(f"non-finite weights at step {step}")
-    header = {"format_version": 3, "global_step": step, "recent_returns": returns}
-    write_whole(path, partial(torch.save, header | states_of(parts)))
+    def step(self, actions: Array) -> Any:
+        return self.film(self.env.step(actions))
 
+    def film(self, outcome: Any) -> Any:
+        if self.resets == 1:
+            frames: Any = self.env.render()
+            self.video.append_data(frames[0])
+        return outcome
 
-def load_checkpoint(path: Path, **parts: Any) -> dict[str, Any]:
-    """Load `parts`, and return the whole checkpoint."""
-    with user_error(f"cannot load {path}; use the script.py and settings that wrote it", Exception):
-        saved = {"envs": {}} | torch.load(path, "cpu", weights_only=True, mmap=True)
-        if saved["format_version"] > 3:
-            raise ValueError(f"its format is {saved['format_version']}")
-        if missing := ", ".join(name for name in parts if name not in saved):
-            raise ValueError(f"it holds no {missing}; --evaluate and --init-from need none")
-        for name, part in parts.items():
-            if isinstance(part, Optimizer):  # today's settings, except where a scheduler rules
-                groups = zip(part.param_groups, saved[name]["param_groups"], strict=True)
-                for new, old in groups:
-                    old |= new | {"params": old["params"]} if "lr_ratio" in new else {}
-                saved[name] = copy.deepcopy(saved[name])  # out of the mapped file
-            part.load_state_dict(saved[name])
-    return dict(saved)
+    def close(self, **_: Any) -> None:
+        self.video.close()
 
 
-class Settled(Args):
-    """Settings to which their files and preset have been applied."""
+# -- What made a run --
 
 
-def settle(typed: dict[str, Any]) -> Args:
-    """Later wins: defaults, the saved run's settings, --config, --preset, and what was typed."""
-    places = [name for name in ("resume", "evaluate", "run_dir") if typed.get(name)]
-    if len(places) > 1 or (typed.get("auto_resume") and places != ["run_dir"]):
+def describe_invocation(
+    args: Args, device: torch.device, envs: Envs, files: dict[str, str]
+) -> dict[str, Any]:
+    """An entry of run.json, by which `plainrl` tells runs apart."""
+    return {
+        "command": shlex.join(sys.argv),
+        "time": datetime.now().astimezone().isoformat(),
+        **describe_machine(args, device),
+        "settings": json.loads(json.dumps(asdict(args), default=os.fspath)),
+        "spaces": envs.spaces,
+        "files": files,
+        "script": Path(__file__).name,
+        "script_sha256": sha256(SOURCE).hexdigest(),
+        "replaced": hash_replaced_functions(),
+        "code": {name: hash_file(path) for name, path in own_modules().items()},
+        **git_state(),
+    }
+
+
+def read_records(directory: Path) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """A saved run's invocations, and its result if it has one."""
+    if "format_version" not in read_json(directory / "config.json"):
+        history, result = older_formats().upgrade_records(directory)
+        return history, result
+    has_result = (directory / "result.json").exists()
+    result = read_json(directory / "result.json") if has_result else {}
+    return read_json(directory / "run.json")["invocations"], result
+
+
+def notice_changes(directory: Path, now: dict[str, Any]) -> bool:
+    """Say how an invocation differs from a saved run's last. Returns whether its settings do."""
+    then = read_records(directory)[0][-1]
+    saved = read_config(directory / "config.json", keep_private=True)
+    changed = [name for name in saved if saved[name] != now["settings"][name]]
+    for name in changed:
+        if name not in PRIVATE:
+            old, new = without_free_text(saved)[name], without_free_text(now["settings"])[name]
+            notify(f"notice: {as_flag(name)} was {old!r}, now {new!r}")
+    for key in "precision", "ranks":
+        if then.get(key, now[key]) != now[key]:
+            notify(f"notice: {key} was {then[key]}, now {now[key]}")
+    for name, old in then.get("files", {}).items():
+        if name not in changed and old != now["files"].get(name, old):
+            notify(f"notice: the content of {as_flag(name)} has changed")
+    if then.get("script_sha256", now["script_sha256"]) != now["script_sha256"]:
+        notify(f"notice: this script differs from the one that trained {directory}")
+    edited = [name for name, x in then.get("code", {}).items() if x != now["code"].get(name, x)]
+    if edited:
+        notify(f"notice: the code of {', '.join(edited)} has changed")
+    return bool(set(changed) - PRIVATE)
+
+
+def without_free_text(value: Any, depth: int = 0) -> Any:
+    """Settings that are fit to share. Text in --env-kwargs and the like may be a password."""
+    if isinstance(value, dict):
+        return {key: without_free_text(inner, depth + 1) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [without_free_text(inner, depth) for inner in value]
+    return "<hidden>" if isinstance(value, str) and depth > 1 else value
+
+
+def hash_file(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def files_in(value: Any) -> list[Path]:
+    """The files that a setting names, at any depth."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [path for inner in value for path in files_in(inner)]
+    path = os.path.expanduser(value) if isinstance(value, str | Path) else ""
+    return [Path(path)] if os.path.isfile(path) and os.access(path, os.R_OK) else []
+
+
+def named_files(args: Args) -> dict[str, list[Path]]:
+    settings = {name: x for name, x in vars(args).items() if name not in ONLY_GIVEN | PRIVATE}
+    if args.init_from:
+        settings["init_from"] = args.init_from / "checkpoint.pt"
+    return {name: files_in(value) for name, value in settings.items() if files_in(value)}
+
+
+def hash_named_files(args: Args) -> dict[str, str]:
+    return {name: " ".join(map(hash_file, paths)) for name, paths in named_files(args).items()}
+
+
+def own_modules() -> dict[str, Path]:
+    """The imported modules that are neither Python's, nor installed, nor this script."""
+    python = sysconfig.get_path("stdlib"), sysconfig.get_path("scripts")
+    found = {}
+    for name, module in sorted(sys.modules.copy().items()):
+        file = str(getattr(module, "__dict__", {}).get("__file__"))  # getattr would wake a lazy one
+        is_library = file.startswith(python) or re.search(r"(site|dist)-packages", file)
+        is_launcher = file == __file__ or name.split(".")[0] in ("plainrl", "__mp_main__")
+        if not is_library and not is_launcher and os.path.isfile(file):
+            found[name] = Path(file)
+    return found
+
+
+def definitions() -> dict[str, Any]:
+    """This script's functions, classes and methods, as they are now."""
+    found = {name: value for name, value in globals().items() if callable(value)}
+    for name, kind in list(found.items()):
+        if isinstance(kind, type) and kind.__module__ == __name__:
+            found |= {f"{name}.{key}": x for key, x in vars(kind).items() if callable(x)}
+    return found
+
+
+def hash_replaced_functions() -> dict[str, str]:
+    """Those that have been replaced since the import, as from a notebook's cell."""
+    hashes = {}
+    for name, value in definitions().items():
+        if value is not AS_IMPORTED.get(name, value):
+            try:
+                source = inspect.getsource(value)
+            except (OSError, TypeError):
+                source = f"object {id(value)} of process {os.getpid()}"
+            hashes[name] = sha256(source.encode()).hexdigest()
+    return hashes
+
+
+def git_state() -> dict[str, Any]:
+    git = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch"]
+    try:
+        output = subprocess.run(git, cwd=Path(__file__).parent, capture_output=True, timeout=30)
+    except (OSError, subprocess.SubprocessError):  # there is no git
+        return {"git_commit": None, "git_dirty": None}
+    status = output.stdout.decode(errors="replace")
+    commit = re.match(r"# branch\.oid (\w+)", status)
+    is_dirty = any(not line.startswith("#") for line in status.splitlines())
+    return {"git_commit": commit and commit[1], "git_dirty": commit and is_dirty}
+
+
+# -- Settings --
+
+
+def with_saved_settings(given: dict[str, Any]) -> dict[str, Any]:
+    """Later wins: the saved run, --config, --preset, and the settings that were given."""
+    if len(given) == len(fields(Args)):  # nothing is left open, as in `dataclasses.replace`
+        return given
+    places = [name for name in ("resume", "evaluate", "run_dir") if given.get(name)]
+    if len(places) > 1 or (given.get("auto_resume") and places != ["run_dir"]):
         raise UserError("give only one of --resume, --evaluate and --run-dir (for --auto-resume)")
-    if typed.get("auto_resume") and (typed["run_dir"] / "checkpoint.pt").exists():
-        typed = typed | dict(resume=typed["run_dir"], run_dir=None, auto_resume=False)
-    settings: dict[str, Any] = {}
-    for use in filter(typed.get, ("resume", "evaluate", "config")):
-        settings |= read_config(typed[use] if use == "config" else typed[use] / "config.json", use)
-    settings |= read_preset(settings | typed)
-    if source := (settings | typed).get("init_from"):  # its task too, unless another is named
-        task = () if "env_id" in settings | typed else ("env_id", "env_kwargs", "env_wrappers")
-        taken = *WITH_WEIGHTS, *task, "legacy_env", "env_format"
-        run = Path(typed.get("resume") or typed.get("evaluate") or str(source), "config.json")
-        settings |= {name: x for name, x in read_config(run, "init_from").items() if name in taken}
-    return Settled(**settings | typed)
+
+    config = read_config(Path(given["config"])) if given.get("config") else {}
+    resumed = run_to_resume(given)
+    run = resumed or given.get("evaluate") or (config | given).get("init_from")
+    settings = read_config(Path(run, "config.json"), keep_private=bool(resumed)) if run else {}
+    if given.get("evaluate") and settings.get("eval_episodes") == 0:
+        del settings["eval_episodes"]  # that was meant for the end of training
+    for layer in config, read_preset(given), given:
+        settings = overlay(settings, layer)
+    if run and "format_version" not in read_json(Path(run, "config.json")):
+        settings = older_formats().fit_to_weights(settings, Path(run), Args)
+    return settings
+
+
+def overlay(settings: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    """Key by key. That holds for the keywords too, while the environment stays the same."""
+    merged = settings | later
+    is_same_task = settings.get("env_id", merged.get("env_id")) == merged.get("env_id")
+    keywords = settings.get("env_kwargs"), later.get("env_kwargs")
+    if is_same_task and isinstance(keywords[0], dict) and isinstance(keywords[1], dict):
+        merged["env_kwargs"] = keywords[0] | keywords[1]
+    return merged
+
+
+def run_to_resume(settings: dict[str, Any]) -> Path | None:
+    if settings.get("auto_resume") and Path(settings["run_dir"], "checkpoint.pt").exists():
+        return Path(settings["run_dir"])
+    return Path(settings["resume"]) if settings.get("resume") else None
 
 
 def read_preset(settings: dict[str, Any]) -> dict[str, Any]:
-    """With `--agent A`, a preset NAME-A takes the place of NAME."""
     name = str(settings.get("preset"))
-    if name not in ("None", *PRESETS):
+    if name != "None" and name not in PRESETS:
         raise UserError(f"--preset must be one of {', '.join(PRESETS)}, not {name:.40}")
-    return PRESETS.get(f"{name}-{settings.get('agent')}", PRESETS.get(name, {}))
+    return PRESETS.get(name, {})
 
 
-def read_config(path: Path, use: str) -> dict[str, Any]:
-    config, skipped = read_json(path), {"preset", *TYPED}
-    for name in config.keys() - vars(Args()).keys() if use != "init_from" else ():
-        raise UserError(f"{path}: unknown setting {name!r}; see --help, or the run's own script.py")
-    if "resume" in config and "run_dir" in config:  # a run wrote it
-        skipped |= set() if use == "resume" else PRIVATE
-        if "env_format" not in config:  # before format 3, DQN had no schedule and graphs were on
-            config, skipped = {"anneal_lr": False} | config, skipped | {"cuda_graphs"}
-        config = adapters.stored_settings(config, path.parent, use == "evaluate", __file__)
-    else:
+def read_config(path: Path, keep_private: bool = False) -> dict[str, Any]:
+    """The settings in a run's config.json, or in a file that someone wrote."""
+    config = read_json(path)
+    is_of_a_run = "resume" in config and "run_dir" in config
+    if (path.parent / "checkpoint.pt").exists():
+        refuse_code_from(path.parent, config)
+    names = {setting.name for setting in fields(Args)}
+    if config.pop("format_version", None) is None and (is_of_a_run or config.keys() - names):
+        with suppress(UserError):  # with no plainrl package, an unknown setting is refused below
+            config = older_formats().upgrade_config(config, Args)
+    for name in config:
+        if name not in names:
+            cure = "see --help, or use the run's own script.py"
+            raise UserError(f"{path}: unknown setting {name!r}; {cure}")
+    if not is_of_a_run:
         config = read_preset(config) | config
-    return {name: x for name, x in config.items() if name not in skipped}
+    left_out = ONLY_GIVEN | PRIVATE if is_of_a_run and not keep_private else ONLY_GIVEN
+    return {name: value for name, value in config.items() if name not in left_out}
+
+
+def refuse_code_from(run: Path, config: dict[str, Any]) -> None:
+    """A run may be a stranger's, so its settings must not import a module that came with it."""
+    if Path(__file__).resolve().is_relative_to(run.resolve()):
+        return  # whoever runs the run's own script trusts it
+    for name in map(str, [config.get("env_id"), *(config.get("env_wrappers") or ())]):
+        for folder in sys.path:
+            place = Path(folder)
+            for word in name.split(":")[0].split("."):
+                place = place / word
+                exists = word.isidentifier() and any(place.parent.glob(f"{word}.*"))
+                if (exists or place.is_dir()) and place.resolve().is_relative_to(run.resolve()):
+                    cure = "if you trust that code, move it out"
+                    raise UserError(f"{name} would import from inside {run}; {cure}")
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
-    """`Args` gives the flags, and its headings and comments their help."""
-    source, title = "".join(map(inspect.getsource, Args.__mro__[:-1])), ""
-    hints, groups = get_type_hints(Args), defaultdict[str, Any](dict)
-    typed_as: dict[Any, Any] = {int: int | float, int | None: int | float | None}  # as in 1e6
-    typed_as |= {tuple[int, ...]: tuple[int | float, ...], bool | None: bool}
-    typed_as[hints["env_kwargs"]] = str  # as JSON
-    hints = {name: typed_as.get(x, x) for name, x in hints.items()}
-    for heading, name, about in re.findall(r"(?m)^\s+(?:# (.+):|(\w+): .*?(?:  # (.*))?)$", source):
-        title, default = heading or title, f"(default: {getattr(Args, name, '{}')})"
-        if name in hints:
-            notes = tyro.conf.arg(help=about, help_behavior_hint=default, prefix_name=False)
-            groups[title][name] = Annotated[hints.pop(name), notes]
-    table: Any = TypedDict  # with total=False, tyro returns only what was typed
-    flags = table("Flags", {title: table(title, x, total=False) for title, x in groups.items()})
-    about, no_search = (__doc__ or "").split("\n")[0], [tyro.conf.HelptextFromCommentsOff]
-    typed = tyro.cli(flags, args=argv, description=about, config=no_search)
-    return settle(dict(ChainMap(*typed.values())))
+    """tyro gives every setting a value, but only those that were typed count as given."""
+    parsed: dict[str, Any] = {}
+
+    class Flags(Args):
+        def __init__(self, **values: Any) -> None:
+            parsed.update(values)
+
+    words = sys.argv[1:] if argv is None else argv
+    rules = tyro.constructors.ConstructorRegistry()
+    rules.primitive_rule(read_flag)
+    tyro.cli(Flags, args=words, description=__doc__, registry=rules)
+    typed = {word.split("=")[0].replace("_", "-") for word in words}
+    given = {}
+    for name, value in parsed.items():
+        if as_flag(name) in typed or as_flag(f"no_{name}") in typed:
+            given[name] = value
+    return Args(**given)
 
 
-@contextmanager
-def plain_errors() -> Iterator[None]:
-    """Whatever is not a bug ends with a message and an exit status."""
-    try:
-        yield
-    except KeyboardInterrupt:
-        sys.exit(130)
-    except Exception as error:
-        causes = f"{error} {error.__context__}"  # torch wraps the system's errors in its own
-        if type(error) in (UserError, gym.error.Error) or " allocate " in causes:
-            message, status = str(error), 2
-        elif re.search("No space left|Disk quota|File too large", causes):
-            message, status = "no space left on the disk; the last checkpoint stays", 1
-        elif isinstance(error, FloatingPointError | ChildProcessError):
-            message, status = str(error), 1
-        else:
-            raise
-        notify(f"error: {message}")
-        sys.exit(status)
+def read_flag(flag: tyro.constructors.PrimitiveTypeInfo) -> Any:
+    """Tells tyro how to read a count, which may be written 1e6, and keywords, which are JSON."""
+    if flag.type is int:
+        metavar, read = "INT", read_count
+    elif flag.type_origin is dict:
+        metavar, read = "JSON", read_keywords
+    else:
+        return None
+    return tyro.constructors.PrimitiveConstructorSpec(
+        nargs=1,
+        metavar=metavar,
+        instance_from_str=read,
+        is_instance=lambda value: isinstance(value, flag.type_origin or flag.type),
+        str_from_instance=lambda value: [json.dumps(value)],
+    )
 
 
-def execute(args: Args) -> dict[str, Any]:
-    if args.device == "cpu" or (args.device == "auto" and SMALL_NETWORK):
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or Adam's step would start CUDA
-    return evaluate_saved(args.evaluate, args) if args.evaluate else train(args)
+def read_count(words: list[str]) -> Any:
+    """`Args` checks that it is whole."""
+    return int(words[0]) if words[0].isdecimal() else float(words[0])
+
+
+def read_keywords(words: list[str]) -> Any:
+    with user_error("--env-kwargs and the like must be JSON", ValueError, RecursionError):
+        return json.loads(words[0])
 
 
 def main(argv: list[str] | None = None) -> None:
-    with plain_errors():
-        print(json.dumps(execute(parse_args(argv))))
+    try:
+        args = parse_args(argv)
+        keep_freed_memory()
+        result = evaluate_saved(args.evaluate, args) if args.evaluate else train(args)
+        print(json.dumps(result))
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (UserError, gym.error.Error) as error:
+        notify(f"error: {error}")
+        sys.exit(2)
+    except (FloatingPointError, ChildProcessError, SaveError) as error:
+        notify(f"error: {error}")
+        sys.exit(1)
 
+
+AS_IMPORTED = definitions()
 
 if __name__ == "__main__":
     main()

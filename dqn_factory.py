@@ -5,6 +5,7 @@
     python dqn_factory.py --env-id CartPole-v1
 
 DQN is from Mnih et al. 2015, here with a squared error, AdamW and a nearly hard target update.
+Observations and rewards are standardised, so that their units make no difference.
 Each of these has a switch, and they combine freely:
 
     --dueling           Wang et al. 2016 (arXiv:1511.06581)
@@ -16,8 +17,8 @@ Each of these has a switch, and they combine freely:
     --combined-replay   Zhang and Sutton 2017 (arXiv:1712.01275)
     --vdn               Sunehag et al. 2018 (arXiv:1706.05296)
 
-Munchausen, curiosity and DQNReg add to the reward, so they can change which policy is best where
-rewards are small. They are on by default only in the factory.
+Munchausen, curiosity and DQNReg add to the reward, so they can change which policy is best. They
+are on by default only in the factory.
 
 The curiosity bonus is worked out when a transition is replayed, not when it is played, so that it
 never goes stale. One agent is a team of one: shapes have an agents axis throughout.
@@ -25,53 +26,55 @@ never goes stale. One agent is a team of one: shapes have an agents axis through
 
 import copy
 import ctypes
+import hashlib
+import importlib
 import inspect
-import io
 import json
 import math
 import os
 import platform
+import random
 import re
 import shlex
+import shutil
 import signal
+import subprocess
 import sys
+import sysconfig
 import threading
 import time
-from collections import ChainMap, defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, field, fields
 from datetime import datetime
 from functools import cached_property, partial
 from hashlib import sha256
-from importlib import import_module
 from importlib.metadata import version
-from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
-from types import SimpleNamespace
-from typing import IO, Annotated, Any, Literal, NamedTuple, Self, TypedDict, get_type_hints
+from types import ModuleType
+from typing import IO, Annotated, Any, Literal, NamedTuple, Self
 
 import gymnasium as gym
-import joblib
 import numpy as np
 import torch
 import tyro
 from filelock import FileLock, Timeout
+from gymnasium.vector import VectorWrapper
 from numpy.typing import NDArray
-from pydantic import Field, Json, JsonValue, ValidationError, model_validator
+from pydantic import Field, JsonValue, ValidationError, model_validator
 from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
 from torch.nn.utils import clip_grad_norm_, parameters_to_vector
 from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 from environments import adapters
-from environments.adapters import Envs, Episode, Outcome, derive_seeds
+from environments.adapters import Envs
 from environments.dirt_factory import Settings
-from environments.levels import LevelError
+from environments.levels import SHIPPED, LevelError
 
 Array = NDArray[Any]
 Count = Annotated[int, Field(ge=1, lt=2**63)]
@@ -80,123 +83,118 @@ Copies = Annotated[int, Field(ge=1, le=4096)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
-Keywords = dict[str, JsonValue] | Json[dict[str, JsonValue]]
-Width = Annotated[int, Field(ge=1, le=100_000)]
-AUTO: Any = None  # a default that depends on the task: see BY_TASK
+Width = Annotated[int, Field(ge=1, le=20_000)]
 
 
 @dataclass(frozen=True, kw_only=True, config={"extra": "forbid", "allow_inf_nan": False})
 class Args(Settings):  # the factory's settings are flags too
-    # Everyday:
-    env_id: str = "DirtFactory-v0"  # or any Gymnasium id with Discrete or MultiDiscrete actions
-    total_timesteps: Count = AUTO  # 100,000 in the factory, and 300,000 elsewhere
+    """The defaults are the factory's. See OUTSIDE_FACTORY for those of other tasks."""
+
+    env_id: str = "DirtFactory-v0"  # a Gymnasium id with discrete actions, or a PettingZoo module
+    total_timesteps: Count = 100_000  # over all environments; 300,000 outside the factory
     preset: str | None = None  # a group of settings: plain, or thorough for the factory
     seed: Whole = 1  # of the weights, the sampling and the environments
-    run_dir: Path | None = None  # this run's directory, in place of a new one under --log-dir
-    resume: Path | None = None  # go on with the run in this directory
-    evaluate: Path | None = None  # train nothing: play the policy of this run
-    init_from: Path | None = None  # start from the weights of this run
-    capture_video: bool = False  # save an evaluation episode under videos/ in the run directory
 
-    # DQN:
+    num_envs: Copies = 1  # environments stepped side by side
     trunk_sizes: Annotated[tuple[Width, ...], Field(min_length=1)] = (128, 128)  # layers' widths
+    normalize_obs: bool = True  # standardise each input by its running mean and variance
+    normalize_rewards: bool = True  # divide them by their running root mean square
     buffer_size: Count = 50_000  # transitions kept for replay
-    batch_size: Count = AUTO  # transitions in a gradient step: 64 in the factory, or 128
+    batch_size: Count = 64  # transitions in a gradient step; 128 outside the factory
     learning_starts: Whole = 1_000  # environment steps before the first update
     train_frequency: Count = 4  # steps per update
     train_frequency_unit: Literal["steps", "episodes"] = "steps"  # what that counts
     gradient_steps: Count = 1  # in an update
     learning_rate: Positive = 7e-4  # AdamW's step size
-    anneal_lr: bool = AUTO  # lower it linearly, to zero at the last step; off in the factory
+    anneal_lr: bool = False  # lower it linearly, to zero at the last step; on outside the factory
     weight_decay: NonNegative = 1e-3  # AdamW's
     max_grad_norm: Positive | None = 10.0  # limit on the norm of the whole gradient
-    gamma: Fraction = AUTO  # discount factor: 0.99 in the factory, or 0.995
-    n_step: Width = AUTO  # rewards summed before the target bootstraps: 1 in the factory, or 10
-    target_network_frequency: Count = AUTO  # in steps: 5,000 in the factory, 250 elsewhere
+    gamma: Fraction = 0.99  # discount factor; 0.995 outside the factory
+    n_step: Width = 1  # rewards summed before the target bootstraps; 10 outside the factory
+    target_network_frequency: Count = 5_000  # in steps; 250 outside the factory
     tau: Fraction = 0.95  # the target network then moves this much of the way to the online one
     start_e: Fraction = 1.0  # each agent's chance epsilon of a random action, at the first step
     end_e: Fraction = 0.025  # epsilon at the end of its linear fall
     exploration_fraction: Fraction = 0.25  # of the run, over which epsilon falls
     log_frequency: Count = 1_000  # steps between points on the loss curves
 
-    # Extension:
     dueling: bool = True  # separate value and advantage heads
     head_sizes: tuple[Width, ...] = ()  # widths of hidden layers in each head
-    double_q: bool = AUTO  # the online network picks the next action or policy; off in the factory
-    munchausen: bool = AUTO  # add the scaled log-policy to the reward; on in the factory
+    double_q: bool = False  # the online network picks the next action; on outside the factory
+    munchausen: bool = True  # add the scaled log-policy to the reward; off outside the factory
     munchausen_tau: Positive = 0.03  # temperature of its policy
     munchausen_alpha: Fraction = 0.9  # weight of its bonus
     munchausen_clip: Annotated[float, Field(le=0)] = -1.0  # floor of the scaled log-policy
-    curiosity: bool = AUTO  # reward what a forward model predicts badly; on in the factory
+    curiosity: bool = True  # reward what a forward model predicts badly; off outside the factory
     feature_sizes: Annotated[tuple[Width, ...], Field(min_length=1)] = (64, 32)  # of its encoder
     curiosity_sizes: tuple[Width, ...] = (64,)  # hidden layers of its inverse and forward models
     curiosity_beta: Fraction = 0.2  # weight of the forward model's loss; the inverse has the rest
     curiosity_eta: NonNegative = 0.01  # weight of its bonus
-    reg_weight: NonNegative = AUTO  # of the chosen Q in the loss: 0.1 in the factory, or 0
+    reg_weight: NonNegative = 0.1  # of the chosen Q in the loss; 0 outside the factory
     combined_replay: bool = True  # each batch holds the newest transitions, up to a quarter of it
     vdn: bool = True  # a team's Q is the sum of its agents'; off, each agent learns alone
 
-    # Environment:
     team: bool = True  # with MultiDiscrete actions, each row of the observation is one agent's
-    env_kwargs: Keywords = field(default_factory=dict, hash=False)  # for gym.make, as JSON
+    env_kwargs: dict[str, JsonValue] = field(default_factory=dict, hash=False)  # for gym.make
     env_wrappers: tuple[str, ...] = ()  # as module:Name, innermost first
-    env_format: Literal[2, 3] = 3  # prepare it as runs of this format did; set for stored runs
-    legacy_env: bool = False  # the same for format 1
+    async_envs: bool = False  # step each environment in a process of its own; for slow ones
 
-    # Run:
-    config: Path | None = None  # a JSON file of settings, such as a run's config.json
-    device: str = "auto"  # auto, cpu, cuda or cuda:N
-    num_threads: Copies | None = None  # CPU threads; by default as many as help
-    exp_name: str = Path(__file__).stem  # used in the run directory's name
+    run_dir: Path | None = None  # this run's directory, in place of a new one under --log-dir
     log_dir: Path = Path("runs")  # where run directories go
+    exp_name: str = Path(__file__).stem  # used in their names
+    config: Path | None = None  # a JSON file of settings, such as a run's config.json
+    resume: Path | None = None  # go on with the run in this directory
     auto_resume: bool = False  # go on with --run-dir if it holds a run
+    init_from: Path | None = None  # start from the settings and weights of this run
+    evaluate: Path | None = None  # train nothing: play the policy of this run
+    eval_episodes: Annotated[int, Field(ge=0, le=10**6)] = 10  # after training, or by --evaluate
+    eval_max_steps: Count | None = None  # cut one off here; by default at its time limit, or 27000
+    capture_video: bool = False  # save an evaluation episode under videos/ in the run directory
     max_minutes: Positive | None = None  # stop cleanly after training for this long
     checkpoint_minutes: NonNegative = 10.0  # time between checkpoints
     keep_checkpoints: bool = False  # keep each one's weights under checkpoints/
-    eval_episodes: Annotated[int, Field(ge=0, le=10**6)] = 10  # after training, or by --evaluate
-    eval_max_steps: Count | None = None  # cut one off here; by default at its time limit, or 27000
+    device: str = "auto"  # auto, cpu, cuda or cuda:N
+    num_threads: Copies | None = None  # CPU threads; by default as many as help
     track: bool = False  # log to Weights & Biases too
     wandb_project_name: str = "plainrl"  # the W&B project
     wandb_entity: str | None = None  # the W&B team
 
     @model_validator(mode="wrap")
     @classmethod
-    def checked(cls, settings: Any, check: Any) -> Any:
+    def complete(cls, given: Any, check: Any) -> Any:
+        """Lay what was given over a saved run, --config and --preset. Then check it."""
+        settings = with_saved_settings(given.kwargs or {})
+        if "DirtFactory" not in str(settings.get("env_id", cls.env_id)):
+            for name in settings:
+                switch = name.split("_")[0]
+                if switch in ("munchausen", "curiosity") and switch not in settings:
+                    raise UserError(f"{as_flag(name)} does nothing without --{switch}")
+            if settings.get("munchausen") or settings.get("curiosity"):
+                settings = {"n_step": 1} | settings  # their bonuses are for one step
+            settings = OUTSIDE_FACTORY | settings
         with user_error("bad setting", ValidationError):
-            return check(settings)
-
-    def __post_init__(self) -> None:
-        try:
-            super().__post_init__()
-        except ValueError as error:  # its message starts with the setting's name
-            raise UserError(f"--{str(error).replace('_', '-')}") from error
-        if self.n_step is None and (self.munchausen or self.curiosity):
-            vars(self)["n_step"] = 1  # their bonuses are worked out for one step
-        for name, (in_factory, elsewhere) in BY_TASK.items():
-            if getattr(self, name) is None:
-                vars(self)[name] = in_factory if "DirtFactory" in self.env_id else elsewhere
-                for own in () if vars(self)[name] else vars(self):  # such as munchausen_tau
-                    if own.startswith(f"{name}_") and vars(self)[own] != getattr(Args, own):
-                        raise UserError(f"--{own.replace('_', '-')} does nothing without --{name}")
-        if self.batch_size > self.buffer_size:
-            raise UserError(f"--batch-size must be at most --buffer-size ({self.buffer_size})")
+            args = check(type(given)(given.args, settings))
+        if max(args.batch_size, args.num_envs) > args.buffer_size:
+            raise UserError("--batch-size and --num-envs must be at most --buffer-size")
+        return args
 
 
-# What a setting that is left at AUTO becomes: in the factory, and on other tasks.
-BY_TASK: dict[str, tuple[Any, Any]] = dict(
-    total_timesteps=(100_000, 300_000),
-    batch_size=(64, 128),
-    gamma=(0.99, 0.995),
-    n_step=(1, 10),
-    target_network_frequency=(5_000, 250),
-    anneal_lr=(False, True),
-    double_q=(False, True),
-    munchausen=(True, False),
-    curiosity=(True, False),
-    reg_weight=(0.1, 0.0),
+OUTSIDE_FACTORY: dict[str, Any] = dict(
+    total_timesteps=300_000,
+    batch_size=128,
+    anneal_lr=True,
+    gamma=0.995,
+    n_step=10,
+    target_network_frequency=250,
+    double_q=True,
+    munchausen=False,
+    curiosity=False,
+    reg_weight=0.0,
 )
 PRESETS: dict[str, dict[str, Any]] = {
     "plain": dict(
+        normalize_obs=False,
+        normalize_rewards=False,
         n_step=1,
         dueling=False,
         double_q=False,
@@ -218,7 +216,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         exploration_fraction=0.1,
         curiosity=False,
         reg_weight=0.0,
-        env_wrappers=("gymnasium.wrappers:NormalizeObservation",),  # dirt is 0.1, beside walls of 1
     ),
 }
 
@@ -228,27 +225,50 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 def make_env(args: Args, evaluation: bool) -> gym.Env[Array, Array]:
     """An environment with observations (agents, obs_size) and actions (agents,)."""
-    world = {f.name: x for f in fields(Settings) if (x := getattr(args, f.name)) != f.default}
-    for name in () if "DirtFactory" in args.env_id else world:
-        raise UserError(f"--{name.replace('_', '-')} is only for DirtFactory-v0")
-    env = adapters.make(
-        args.env_id,
-        args.env_kwargs,
-        args.env_wrappers,
-        render_mode="rgb_array" if evaluation and args.capture_video else None,
-        settings=world,
-        legacy=args.legacy_env,
-        env_format=args.env_format,
-    )
-    return adapters.Team(adapters.Compressed(adapters.Flat(env)), args.team)
+    factory = {}
+    for setting in fields(Settings):
+        if getattr(args, setting.name) != setting.default:
+            factory[setting.name] = getattr(args, setting.name)
+    if factory and "DirtFactory" not in args.env_id:
+        raise UserError(f"{as_flag(min(factory))} is only for DirtFactory-v0")
+
+    render_mode = "rgb_array" if evaluation and args.capture_video else None
+    with seeded(0):  # if its constructor draws a task, every copy gets the same one
+        env = adapters.make(args.env_id, factory | args.env_kwargs, args.env_wrappers, render_mode)
+    return adapters.Team(adapters.Flat(env), args.team)
 
 
 def make_envs(args: Args, num_envs: int, evaluation: bool = False) -> Envs:
-    with (
-        user_error(f"--env-id {args.env_id}", gym.error.Error, ModuleNotFoundError),
-        user_error("bad --level", LevelError),
-    ):
-        return adapters.make_envs(partial(make_env, args, evaluation), num_envs)
+    make_one = partial(make_env, args, evaluation)
+    with user_error(f"--env-id {args.env_id}", gym.error.Error, ModuleNotFoundError, LevelError):
+        return Envs(make_one, num_envs, evaluation, args.async_envs, seed_globals)
+
+
+class Episode(NamedTuple):
+    score: float  # the environment's own return: unclipped and unscaled
+    length: int
+    ended: bool  # False while it goes on, or if an evaluation cut it off
+    info: dict[str, Any]  # of its last step
+
+    def numbers(self) -> dict[str, float]:
+        """The finite numbers in its info, such as "is_success"."""
+        found = {}
+        for key, value in self.info.items():
+            if isinstance(value, np.ndarray | np.generic) and value.size == 1:
+                value = value.item()
+            if isinstance(value, int | float) and math.isfinite(value) and str(key)[:1] != "_":
+                found[str(key)] = float(value)
+        return found
+
+
+def episode_of(info: dict[str, Any], i: int) -> Episode:
+    """That of environment `i`, up to the step that gave `info`."""
+    score, length = info["episode"]["r"][i], info["episode"]["l"][i]
+    return Episode(float(score), int(length), bool(info["_episode"][i]), info["raw"][i])
+
+
+def finished_episodes(info: dict[str, Any]) -> list[Episode]:
+    return [episode_of(info, i) for i, ended in enumerate(info["_episode"].tolist()) if ended]
 
 
 # ---- Network ----
@@ -256,10 +276,58 @@ def make_envs(args: Args, num_envs: int, evaluation: bool = False) -> Envs:
 
 def mlp(inputs: int, hidden: Sequence[int], outputs: int | None = None) -> nn.Sequential:
     """Leaky ReLU layers, then a linear one if `outputs` is given."""
-    sizes, layers = (inputs, *hidden), nn.Sequential()
-    for size, next_size in pairwise(sizes):
-        layers.extend([nn.Linear(size, next_size), nn.LeakyReLU()])
-    return layers.append(nn.Linear(sizes[-1], outputs)) if outputs else layers
+    layers = nn.Sequential()
+    for width in hidden:
+        layers.append(nn.Linear(inputs, width))
+        layers.append(nn.LeakyReLU())
+        inputs = width
+    if outputs:
+        layers.append(nn.Linear(inputs, outputs))
+    return layers
+
+
+class Normalizer(nn.Module):
+    """Standardises each input by the mean and variance of all that it has shown so far."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.long))
+        self.mean = nn.Buffer(torch.zeros(size, dtype=torch.float64))
+        self.var = nn.Buffer(torch.zeros(size, dtype=torch.float64))
+        self.scale = nn.Buffer(torch.zeros(size))  # 1 / std, and 0 for an input that never varied
+
+    def forward(self, obs: Tensor) -> Tensor:
+        centred = (obs - self.mean.to(obs.dtype)).float()
+        return centred.mul_(self.scale).clamp_(-10, 10)
+
+    def update(self, obs: Tensor) -> None:
+        """Merge in (batch, size) (Chan, Golub and LeVeque 1979)."""
+        var, mean = torch.var_mean(obs.double(), dim=0, correction=0)
+        self.count.add_(len(obs))
+        weight, shift = len(obs) / self.count.double(), mean - self.mean
+        self.mean.add_(weight * shift)
+        self.var.add_(weight * (var - self.var) + weight * (1 - weight) * shift**2)
+        self.scale.copy_(self.var.rsqrt().where(self.var > 1e-60, 0))
+
+
+class RewardNormalizer(nn.Module):
+    """Divides rewards by their root mean square so far. Zeros do not count: they have no unit."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.long))
+        self.mean_square = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        self.scale = nn.Buffer(torch.zeros(()))
+
+    def forward(self, rewards: Tensor) -> Tensor:
+        return rewards * self.scale
+
+    def update(self, rewards: Tensor) -> None:
+        squares = rewards[rewards != 0].double().square()
+        if len(squares):
+            self.count.add_(len(squares))
+            self.mean_square.lerp_(squares.mean(), len(squares) / self.count.double())
+            self.scale.copy_(self.mean_square.rsqrt())
 
 
 class Agent(nn.Module):
@@ -267,21 +335,29 @@ class Agent(nn.Module):
 
     def __init__(self, envs: Envs, args: Args, device: torch.device) -> None:
         super().__init__()
-        self.device, self.num_actions, self.masked = device, envs.num_actions, envs.facts.masked
-        self.trunk = mlp(envs.obs_shape[-1], args.trunk_sizes)
+        self.device, self.num_actions, self.masked = device, envs.num_actions, envs.masked
+        size = envs.obs_shape[-1]
+        self.obs_normalizer = Normalizer(size) if args.normalize_obs else None
+        self.reward_normalizer = RewardNormalizer() if args.normalize_rewards else None
+        self.trunk = mlp(size, args.trunk_sizes)
         self.head = mlp(args.trunk_sizes[-1], args.head_sizes, self.num_actions)
         self.value = mlp(args.trunk_sizes[-1], args.head_sizes, 1) if args.dueling else None
         self.to(device)
+        self.eval()  # dropout and the like act only in `update`
+
+    def inputs(self, obs: Tensor) -> Tensor:
+        return obs.float() if self.obs_normalizer is None else self.obs_normalizer.forward(obs)
 
     def forward(self, obs: Tensor) -> Tensor:
         """From (batch, agents, obs_size): Q-values (batch, agents, actions)."""
-        hidden = self.trunk(obs.flatten(0, 1))  # one row for each agent of each transition
+        hidden = self.trunk(self.inputs(obs.flatten(0, 1)))  # a row for each agent of each step
         q: Tensor = self.head(hidden)
         if self.value is not None:
             q = dueling_q(self.value(hidden), q)
         q = q.view(obs.shape[0], obs.shape[1], -1)
-        # A masked observation ends with the legal actions. -inf would make 0 · Q a NaN.
-        return q.where(obs[..., -self.num_actions :] > 0, -1e9) if self.masked else q
+        if self.masked:  # the observation ends with the legal actions
+            q = q.where(obs[..., -self.num_actions :] > 0, -1e9)  # -inf would make 0 · Q a NaN
+        return q
 
     @torch.inference_mode()
     def act(self, obs: Array | Tensor) -> Tensor:
@@ -321,67 +397,119 @@ class Curiosity(nn.Module):
 class Batch(NamedTuple):
     obs: Tensor  # (batch, agents, obs_size)
     actions: Tensor  # (batch, agents)
+    next_obs: Tensor  # one step on
     rewards: Tensor  # (batch, 1), the team's: the discounted sum over k ≤ n steps
-    next_obs: Tensor  # after those k; the true last observation where the episode ended
-    alive: Tensor  # (batch, 1): 0 after a terminal state, and otherwise gamma^(k - 1)
+    last_obs: Tensor  # after those k
+    discounts: Tensor  # (batch, 1): gamma^k, or 0 after a terminal state
 
 
 class Replay:
-    """A ring of transitions. Each is one row, so that a batch is a single gather."""
+    """A ring of single steps. Each knows the slot of the next one in its episode."""
 
-    # A run cannot resume with others of these, since its transitions would be of another task.
-    depends_on = "env_id", "env_kwargs", "env_wrappers", *(f.name for f in fields(Settings))
-
-    def __init__(self, envs: Envs, args: Args) -> None:
-        self.agents, obs_width = envs.obs_shape[0], math.prod(envs.obs_shape)
-        self.widths = [obs_width, self.agents, 1, obs_width, 1]
+    def __init__(self, envs: Envs, args: Args, task: dict[str, str]) -> None:
+        size = args.buffer_size
         with user_error("no room for the replay; lower --buffer-size", MemoryError, ValueError):
-            self.rows = np.zeros((args.buffer_size, sum(self.widths)), dtype=np.float32)
-        self.added, self.episodes = 0, 0
-        self.fresh = 0  # transitions added since the last update
-        # The episode's last rows, which have fewer than n steps so far.
-        self.growing: deque[Array] = deque(maxlen=min(args.n_step, args.buffer_size) - 1)
+            self.obs = np.zeros((size, *envs.obs_shape), envs.obs_dtype)
+            self.actions = np.zeros((size, *envs.action_shape), np.int64)
+            self.rewards = np.zeros(size, np.float32)
+            self.next_obs = np.zeros_like(self.obs)  # the true last one where an episode ended
+            self.alive = np.zeros(size, np.float32)  # 0 after a terminal state, and otherwise 1
+            self.following = np.full(size, -1)  # -1 at an episode's end, or until it is played
+        self.latest = [-1] * envs.num_envs  # the slot of each environment's last step, likewise
+        self.added = 0  # steps so far
+        self.counted = 0  # those of them that the normalisers have seen
+        self.fresh = 0  # those added since the last update
+        self.episodes = 0  # that have ended
+        self.task = task  # a resume on another would learn from the wrong steps
 
     def __len__(self) -> int:
-        return min(self.added, len(self.rows))
+        return min(self.added, len(self.obs))
 
-    def add(self, transition: tuple[Array, ...], ended: bool, gamma: float) -> None:
-        """Store the fields of a `Batch`, for one step, and lengthen the steps before it."""
-        new, reward = self.rows[self.added % len(self.rows)], sum(self.widths[:2])
-        new[:] = np.concatenate(transition, axis=None)
-        for row in self.growing:
-            discount = gamma * row[-1]
-            row[reward] += discount * new[reward]
-            row[reward + 1 : -1], row[-1] = new[reward + 1 : -1], discount * new[-1]
-        self.growing.append(new)
-        if ended:
-            self.growing.clear()
-        self.added += 1
-        self.fresh += 1
-        self.episodes += ended
+    def add(
+        self,
+        obs: Array,
+        actions: Array,
+        rewards: Array,
+        next_obs: Array,
+        terminated: Array,
+        ended: Array,
+    ) -> None:
+        """Store one step of each environment."""
+        for i, previous in enumerate(self.latest):
+            slot = self.added % len(self.obs)
+            self.obs[slot] = obs[i]
+            self.actions[slot] = actions[i]
+            self.rewards[slot] = rewards[i]
+            self.next_obs[slot] = next_obs[i]
+            self.alive[slot] = not terminated[i]
+            if previous >= 0:
+                self.following[previous] = slot
+            self.following[slot] = -1
+            self.latest[i] = -1 if ended[i] else slot
+            self.added += 1
+            self.fresh += 1
+            self.episodes += bool(ended[i])
+
+    def newest(self, count: int) -> Array:
+        """The slots of the last steps."""
+        return np.arange(self.added - min(count, len(self)), self.added) % len(self.obs)
 
     def sample(self, args: Args, rng: np.random.Generator, device: torch.device) -> Batch:
         slots = rng.integers(len(self), size=args.batch_size)
         if args.combined_replay:
-            newest = min(self.fresh, args.batch_size // 4)
-            slots[:newest] = np.arange(self.added - newest, self.added) % len(self.rows)
-        rows = torch.as_tensor(self.rows[slots], device=device)
-        obs, actions, rewards, next_obs, alive = rows.split_with_sizes(self.widths, dim=1)
-        shape = len(slots), self.agents, -1
-        return Batch(obs.reshape(shape), actions.long(), rewards, next_obs.reshape(shape), alive)
+            newest = self.newest(min(self.fresh, args.batch_size // 4))
+            slots[: len(newest)] = newest
+        rewards, last_obs, discounts = n_step_return(self, slots, args.n_step, args.gamma)
+        step = self.obs[slots], self.actions[slots], self.next_obs[slots]
+        arrays = *step, rewards[:, None], last_obs, discounts[:, None]
+        return Batch(*[torch.from_numpy(array).to(device) for array in arrays])
+
+    def arrays(self) -> dict[str, Array]:
+        """The filled part of each."""
+        return {name: x[: len(self)] for name, x in vars(self).items() if isinstance(x, np.ndarray)}
 
     def state_dict(self) -> dict[str, Any]:
-        rows = torch.from_numpy(self.rows[: len(self)])
-        return {"rows": rows, "added": self.added, "fresh": self.fresh, "episodes": self.episodes}
+        state: dict[str, Any] = {name: torch.from_numpy(x) for name, x in self.arrays().items()}
+        state.update(added=self.added, counted=self.counted, task=self.task)
+        state.update(fresh=self.fresh, episodes=self.episodes)
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.added, self.fresh, self.episodes = state["added"], state["fresh"], state["episodes"]
-        if state["rows"].shape != self.rows[: len(self)].shape:
-            raise ValueError("its replay does not fit --buffer-size")
-        self.rows[: len(self)] = state["rows"].numpy()
+        for name in self.task:
+            if state["task"][name] != self.task[name]:
+                raise ValueError(f"its replay is from another {as_flag(name)}; use --init-from")
+        self.added, self.counted = state["added"], state["counted"]
+        if len(state["obs"]) != len(self):
+            raise ValueError(f"--buffer-size does not match its {len(state['obs'])} transitions")
+        for name, array in self.arrays().items():
+            array[:] = state[name].numpy()
+        self.fresh, self.episodes = state["fresh"], state["episodes"]
 
 
 # ---- The mathematics. Q-values are (batch, agents, actions). ----
+
+
+def n_step_return(replay: Replay, slots: Array, n: int, gamma: float) -> tuple[Array, Array, Array]:
+    """Follow each slot's episode for `n` steps, or as far as it goes.
+
+    Returns the discounted sum of the rewards, the observation that was reached, and the discount
+    on its value. That is zero after a terminal state, but not after a time limit.
+    """
+    last = slots
+    rewards = replay.rewards[slots]
+    discounts = np.full(len(slots), gamma, np.float32)
+    for _ in range(n - 1):
+        following = replay.following[last]
+        goes_on = following >= 0
+        last = np.where(goes_on, following, last)
+        rewards = rewards + goes_on * discounts * replay.rewards[last]
+        discounts = np.where(goes_on, gamma * discounts, discounts)
+    return rewards, replay.next_obs[last], discounts * replay.alive[last]
+
+
+def times_due(before: int, after: int, period: int) -> int:
+    """Multiples of `period` in (before, after]. Steps come in strides, which `%` would miss."""
+    return max(0, after // period - before // period)
 
 
 def dueling_q(values: Tensor, advantages: Tensor) -> Tensor:
@@ -391,6 +519,11 @@ def dueling_q(values: Tensor, advantages: Tensor) -> Tensor:
 
 def pick(q: Tensor, actions: Tensor) -> Tensor:
     return q.gather(-1, actions.unsqueeze(-1)).squeeze(-1)
+
+
+def team_sum(values: Tensor, args: Args) -> Tensor:
+    """From (batch, agents) to (batch, 1) under VDN (Sunehag et al. 2018)."""
+    return values.sum(-1, keepdim=True) if args.vdn and values.shape[-1] > 1 else values
 
 
 def soft_value(q: Tensor, policy_q: Tensor, tau: float) -> Tensor:
@@ -408,31 +541,31 @@ def dqn_loss(
     agent: Agent, target: Agent, curiosity: Curiosity, batch: Batch, args: Args
 ) -> dict[str, Tensor]:
     """The "loss" of a batch with every switch in it, among metrics to log."""
-
-    def team(values: Tensor) -> Tensor:  # from (batch, agents), to (batch, 1) under VDN
-        return values.sum(1, keepdim=True) if args.vdn and values.shape[1] > 1 else values
-
-    rewards, metrics = batch.rewards, {}
+    metrics = {}
+    rewards = batch.rewards
+    if agent.reward_normalizer is not None:
+        rewards = agent.reward_normalizer.forward(rewards)
     if args.curiosity:
-        inverse_loss, forward_errors = curiosity(batch.obs, batch.actions, batch.next_obs)
-        metrics = {"inverse_loss": inverse_loss, "forward_loss": forward_errors.mean()}
-        rewards = rewards + args.curiosity_eta * team(forward_errors.detach())
+        inputs, next_inputs = agent.inputs(batch.obs), agent.inputs(batch.next_obs)
+        metrics["inverse_loss"], forward_errors = curiosity(inputs, batch.actions, next_inputs)
+        metrics["forward_loss"] = forward_errors.mean()
+        rewards = rewards + args.curiosity_eta * team_sum(forward_errors.detach(), args)
 
     with torch.no_grad():
-        next_q = target(batch.next_obs)
-        policy_q = agent(batch.next_obs) if args.double_q else next_q
+        next_q = target(batch.last_obs)
+        policy_q = agent(batch.last_obs) if args.double_q else next_q
         if args.munchausen:
             tau, alpha, clip = args.munchausen_tau, args.munchausen_alpha, args.munchausen_clip
             bonus = munchausen_bonus(target(batch.obs), batch.actions, tau, alpha, clip)
-            rewards = rewards + team(bonus)
+            rewards = rewards + team_sum(bonus, args)
             next_values = soft_value(next_q, policy_q, tau)
         else:
             next_values = pick(next_q, policy_q.argmax(-1))
-        targets = rewards + args.gamma * batch.alive * team(next_values)
+        targets = rewards + batch.discounts * team_sum(next_values, args)
 
-    chosen = team(pick(agent(batch.obs), batch.actions))
+    chosen = team_sum(pick(agent(batch.obs), batch.actions), args)
     loss = nn.functional.mse_loss(chosen, targets)
-    metrics |= {"td_loss": loss, "q_values": chosen}
+    metrics["td_loss"], metrics["q_values"] = loss, chosen
     if args.reg_weight:
         loss = loss + args.reg_weight * chosen.mean()
     if args.curiosity:
@@ -442,33 +575,58 @@ def dqn_loss(
 
 
 def epsilon_at(step: int, args: Args) -> float:
-    progress = min(1, step / max(1, args.exploration_fraction * args.total_timesteps))
-    return args.start_e + (args.end_e - args.start_e) * progress
+    done = min(1, step / max(1, args.exploration_fraction * args.total_timesteps))
+    return args.start_e + (args.end_e - args.start_e) * done
 
 
 # ---- Collect, update, evaluate ----
 
 
 def collect(
-    envs: Envs,
-    obs: Array,
-    agent: Agent,
-    replay: Replay,
-    epsilon: float,
-    rng: np.random.Generator,
-    args: Args,
+    envs: Envs, obs: Array, agent: Agent, replay: Replay, epsilon: float, rng: np.random.Generator
 ) -> tuple[Array, list[Episode]]:
-    """Play and store one step. Returns the next `obs`, and the episode if it ended."""
-    explorers = [i for i in range(obs.shape[1]) if rng.random() < epsilon]
-    all_explore = len(explorers) == obs.shape[1]
-    actions = np.zeros(obs.shape[:2], int) if all_explore else agent.act(obs).cpu().numpy()
-    for i in explorers:
-        legal = obs[0, i, -agent.num_actions :] if agent.masked else 1
-        actions[0, i] = (legal * rng.random(agent.num_actions)).argmax()
+    """Play and store one step of each environment. Returns the next `obs`, and ended episodes."""
+    explores = rng.random(obs.shape[:2]) < epsilon  # each agent by itself
+    if explores.all():
+        actions = random_actions(obs, agent, rng)
+    else:
+        actions = agent.act(obs).cpu().numpy()
+        if explores.any():
+            actions = np.where(explores, random_actions(obs, agent, rng), actions)
     new_obs, rewards, terminated, _, info = envs.step(actions)
-    transition = obs, actions, rewards, info["next_obs"], ~terminated
-    replay.add(transition, bool(info["episodes"]), args.gamma)
-    return new_obs, info["episodes"]
+    replay.add(obs, actions, rewards, info["final_obs"], terminated, info["_episode"])
+    return new_obs, finished_episodes(info)
+
+
+def random_actions(obs: Array, agent: Agent, rng: np.random.Generator) -> Array:
+    scores = rng.random((*obs.shape[:2], agent.num_actions))
+    if agent.masked:
+        scores *= obs[..., -agent.num_actions :]
+    actions: Array = scores.argmax(-1)
+    return actions
+
+
+def updates_due(before: int, after: int, episodes_ended: int, replay: Replay, args: Args) -> int:
+    """After the steps from `before` to `after`."""
+    if after <= args.learning_starts:
+        return 0
+    if args.train_frequency_unit == "steps":
+        return times_due(max(before, args.learning_starts), after, args.train_frequency)
+    return times_due(replay.episodes - episodes_ended, replay.episodes, args.train_frequency)
+
+
+def update_normalizers(agent: Agent, replay: Replay) -> None:
+    """Show them the steps that they have not seen: all at first, and then 200 or more at a time."""
+    unseen = replay.added - replay.counted
+    if replay.counted and unseen < 200:
+        return
+    slots = replay.newest(unseen)
+    if agent.obs_normalizer is not None:
+        obs = torch.as_tensor(replay.obs[slots], device=agent.device)
+        agent.obs_normalizer.update(obs.flatten(0, 1))
+    if agent.reward_normalizer is not None:
+        agent.reward_normalizer.update(torch.as_tensor(replay.rewards[slots], device=agent.device))
+    replay.counted = replay.added
 
 
 def update(
@@ -482,25 +640,21 @@ def update(
 ) -> dict[str, Tensor]:
     """Steps of the optimiser on batches from the replay. Returns the metrics of the last one."""
     weights = [p for group in optimizer.param_groups for p in group["params"]]
+    agent.train()
     for _ in range(args.gradient_steps):
         metrics = dqn_loss(agent, target, curiosity, replay.sample(args, rng, agent.device), args)
+        if not math.isfinite(metrics["loss"].item()):
+            raise FloatingPointError("non-finite loss")
         for p in weights:  # all that `optimizer.zero_grad()` does, in far less time
             p.grad = None
         metrics["loss"].backward()
-        norm = parameters_to_vector(p.grad for p in weights if p.grad is not None).norm()
+        norm = parameters_to_vector(p.grad for p in weights if p.grad is not None).norm().item()
         if args.max_grad_norm and norm > args.max_grad_norm:  # seldom, and so the check pays
             clip_grad_norm_(weights, args.max_grad_norm)
         optimizer.step()
+    agent.eval()
     replay.fresh = 0
     return metrics
-
-
-def update_is_due(step: int, episode_ended: bool, replay: Replay, args: Args) -> bool:
-    if step <= args.learning_starts:
-        return False
-    if args.train_frequency_unit == "steps":
-        return step % args.train_frequency == 0
-    return episode_ended and replay.episodes % args.train_frequency == 0
 
 
 @torch.no_grad()
@@ -511,20 +665,28 @@ def move_target(target: Agent, agent: Agent, tau: float) -> None:
         old_buffer.copy_(new_buffer)  # such as the statistics of a normaliser
 
 
-def set_learning_rate(optimizer: Optimizer, args: Args, step: int) -> None:
-    fraction_remaining = 1 - step / args.total_timesteps if args.anneal_lr else 1
+def set_learning_rate(optimizer: Optimizer, fraction: float) -> None:
+    """To this fraction of the rate with which each group of weights began."""
     for group in optimizer.param_groups:
-        if "lr_ratio" in group:  # to --learning-rate; `Run` sets it, unless it has a scheduler
-            group["lr"] = group["lr_ratio"] * args.learning_rate * fraction_remaining
+        group.setdefault("initial_lr", group["lr"])
+        group["lr"] = fraction * group["initial_lr"]
 
 
-def evaluate(agent: Agent, envs: Envs, args: Args, directory: Path | None = None) -> list[Outcome]:
-    """Whole episodes, played greedily in an environment of their own. Training is not disturbed."""
-    with examination(envs, args, directory) as exam:
-        for obs in exam.episodes():
-            while exam.playing:
-                obs = exam.step(agent.act(obs).cpu())
-    return exam.outcomes
+def evaluate(agent: Agent, envs: Envs, args: Args) -> list[Episode]:
+    """Play greedily in `envs`, one environment made for evaluation. Training is undisturbed."""
+    max_steps = args.eval_max_steps or envs.time_limit or 27_000
+    seeds = derive_seeds(args.seed, "evaluation", args.eval_episodes)
+    episodes = []
+    for seed in progress(seeds, desc="evaluating", delay=3, leave=False):
+        with seeded(seed):
+            obs, _ = envs.reset(seed=[seed])
+            while True:
+                obs, _, _, _, info = envs.step(agent.act(obs).cpu().numpy())
+                episode = episode_of(info, 0)
+                if episode.ended or episode.length >= max_steps:
+                    break
+        episodes.append(episode)
+    return episodes
 
 
 # ---- Training ----
@@ -532,240 +694,342 @@ def evaluate(agent: Agent, envs: Envs, args: Args, directory: Path | None = None
 
 def train(args: Args) -> dict[str, Any]:
     """Train, evaluate, and return what is written to result.json."""
-    args, device = set_up(args)
-    with closing(make_envs(args, 1)) as envs:
-        agent, curiosity = Agent(envs, args, device), Curiosity(envs, args).to(device)
-        if args.init_from and not args.resume:
-            load_agent(args.init_from, agent, envs, args)
-        target, replay = copy.deepcopy(agent), Replay(envs, args)
+    with Run(args) as run, closing(make_envs(args, args.num_envs)) as envs:
+        if envs.obs_shape[0] > 1:
+            notify(f"a team of {envs.obs_shape[0]} agents, each with a row of the observation")
+        agent = Agent(envs, args, run.device)
+        target = copy.deepcopy(agent)
+        curiosity = Curiosity(envs, args).to(run.device)
+        replay = Replay(envs, args, run.task())
         weights = [*agent.parameters(), *curiosity.parameters()]
         optimizer = AdamW(weights, args.learning_rate, weight_decay=args.weight_decay, fused=True)
-        optimizer.register_load_state_dict_pre_hook(split_moments)
-        parts = dict(target=target, curiosity=curiosity, optimizer=optimizer, replay=replay)
+        run.start(  # all that is saved
+            lambda: dict(
+                envs=envs,
+                agent=agent,
+                target=target,
+                curiosity=curiosity,
+                optimizer=optimizer,
+                replay=replay,
+            )
+        )
+        if run.step == 0:
+            move_target(target, agent, 1.0)  # --init-from has changed the agent
+
+        rng = np.random.default_rng(run.seeds(1, "exploration and replay"))
+        obs, _ = envs.reset(seed=run.seeds(args.num_envs))
         metrics: dict[str, Tensor] = {}
+        while run.continues():
+            before, after = run.step, run.step + args.num_envs
+            epsilon = epsilon_at(before, args)
+            if args.anneal_lr:
+                set_learning_rate(optimizer, 1 - before / args.total_timesteps)
 
-        with Run(args, envs=envs, agent=agent, **parts) as run:
-            if (agents := envs.obs_shape[0]) > 1:
-                notify(f"a team of {agents} agents, each with a row of the observation (--team)")
-            rng_seed, env_seed = derive_seeds(args.seed, f"training from {run.step}", 2)
-            rng, obs = np.random.default_rng(rng_seed), envs.reset(seed=[env_seed])[0]
-            while run.continues():
-                step, epsilon = run.step + 1, epsilon_at(run.step, args)
-                set_learning_rate(optimizer, args, run.step)
-                obs, episodes = collect(envs, obs, agent, replay, epsilon, rng, args)
-                if update_is_due(step, bool(episodes), replay, args):
-                    metrics = update(agent, target, curiosity, optimizer, replay, rng, args)
-                if step % args.target_network_frequency == 0:
-                    move_target(target, agent, args.tau)
-                run.advance(1, episodes)
-                if step % args.log_frequency == 0 or step == args.total_timesteps:
-                    losses = {f"losses/{name}": x.mean().item() for name, x in metrics.items()}
-                    run.log(losses | {"charts/epsilon": epsilon})
-            return run.finish(lambda: evaluate(agent, envs, args, run.dir))
+            with run.between_updates():
+                obs, episodes = collect(envs, obs, agent, replay, epsilon, rng)
+            for _ in range(updates_due(before, after, len(episodes), replay, args)):
+                update_normalizers(agent, replay)
+                metrics = update(agent, target, curiosity, optimizer, replay, rng, args)
+            if times_due(before, after, args.target_network_frequency):
+                move_target(target, agent, args.tau)
 
-
-# ---- The algorithm ends here. The rest sets up the machine and keeps the run directory. ----
-
-SMALL_NETWORK, USEFUL_THREADS = True, 1  # what --device auto and --num-threads go by
-# --init-from takes these settings from the run.
-WITH_WEIGHTS = "trunk_sizes", "head_sizes", "dueling", "team", "num_agents", "frame_stack"
+            run.advance(args.num_envs, episodes)
+            if times_due(before, after, args.log_frequency) or after >= args.total_timesteps:
+                scalars = {f"losses/{name}": x.mean().item() for name, x in metrics.items()}
+                scalars["charts/epsilon"] = epsilon
+                scalars["charts/learning_rate"] = optimizer.param_groups[0]["lr"]
+                run.log(scalars)
+        return run.finish()
 
 
-def load_agent(directory: Path, agent: Agent, envs: Envs, args: Args) -> int:
-    """Load the policy that a saved run plays, and return the run's steps."""
-    return int(load_checkpoint(directory / "checkpoint.pt", agent=agent, envs=envs)["global_step"])
+# ---- The algorithm ends here. The rest keeps the run directory and reads the command line. ----
+#
+# It uses `Args`, `PRESETS`, `make_envs`, `Agent`, `evaluate`, and the parts "agent" and "envs".
 
-
-def split_moments(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    """Format 1 kept AdamW's moments as one vector, over all the weights in order."""
-    group, weights = saved["param_groups"][0], optimizer.param_groups[0]["params"]
-    if len(group["params"]) == 1 < len(weights):
-        flat, sizes = saved["state"].pop(0, {}), [p.numel() for p in weights]
-        group["params"] = [*range(len(weights))]
-        for i, p in enumerate(weights if flat else ()):
-            state = {n: flat[n].split(sizes)[i].view_as(p).clone() for n in flat if n != "step"}
-            saved["state"][i] = state | {"step": flat["step"].clone()}
-
-
-# ---- Run directory and command line: the same in every script ----
-
+FORMAT = 4  # of the run directory
 SOURCE = Path(__file__).read_bytes()  # as imported: people go on editing while it runs
-# These are never taken from a file. The private ones are taken from a run only to resume it.
-TYPED = {"resume", "auto_resume", "evaluate", "config", "run_dir", "device", "initial_peers"}
-PRIVATE = {"exp_name", "log_dir", "max_minutes", "track", "wandb_project_name", "wandb_entity"}
-PRIVATE |= {"host_maddrs", "announce_maddrs", "client_mode"}
+STOPS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")]
+# A run may be someone else's. So no file gives the first of these, and only a resume the second.
+ONLY_GIVEN = {"resume", "auto_resume", "evaluate", "config", "run_dir", "device"}
+PRIVATE = {"log_dir", "exp_name", "max_minutes", "capture_video"}
+PRIVATE |= {"track", "wandb_project_name", "wandb_entity"}
 
 
 class UserError(Exception):
     """A mistake that the user can mend. It gets a message, where a bug gets a traceback."""
 
 
+class SaveError(Exception):
+    """A file of the run could not be written."""
+
+
 @contextmanager
 def user_error(advice: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turn errors of these kinds into a `UserError` of one line."""
     try:
         yield
     except kinds as error:
-        cause = str(error)
-        if isinstance(error, ValidationError) and (fault := error.errors()[0])["loc"]:
-            cause = f"--{fault['loc'][0]}: {fault['msg']}".replace("_", "-")
-        raise UserError(f"{advice}: {' '.join(cause.split())[:400]}") from error
+        cause = " ".join(str(error).split())
+        if isinstance(error, ValidationError):
+            fault = error.errors()[0]
+            cause = fault["msg"]
+            if fault["loc"]:
+                cause = f"{as_flag(str(fault['loc'][0]))}: {cause}"
+        raise UserError(f"{advice}: {cause[:400]}") from error
 
 
-def notify(text: str, end: str = "\n") -> None:
-    try:
-        print(text, end=end, file=sys.stderr or io.StringIO(), flush=True)
-    except (OSError, ValueError):  # it is closed, or Ctrl-C has ended `tee`: go on in silence
-        sys.stderr = io.StringIO()
+def as_flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
-CONSOLE = SimpleNamespace(write=partial(notify, end=""))
-PAUSE = 0.5 if os.isatty(2) else 30  # seconds between lines of progress
-progress: Any = partial(tqdm, file=CONSOLE, mininterval=PAUSE, miniters=0, unit="step")
+def notify(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
 
 
-def set_up(args: Args) -> tuple[Args, torch.device]:
-    """Settle the settings, then tune and seed this process."""
-    if not isinstance(args, Settled):  # from Python: what differs from its default counts as typed
-        defaults = vars(Args(env_id=args.env_id)) | {"env_id": Args.env_id}
-        args = settle({name: x for name, x in vars(args).items() if x != defaults[name]})
-    name = args.device.replace("auto", "cpu" if SMALL_NETWORK else "cuda")
-    why = " (no GPU: the network is small)" if args.device == "auto" and SMALL_NETWORK else ""
-    try:
+# -- The machine, and seeds --
+
+
+def choose_device(args: Args) -> torch.device:
+    name = "cpu" if args.device == "auto" else args.device  # the network is too small for a GPU
+    with user_error(
+        f"--device {name} does not work; use --device cpu or see the README", Exception
+    ):
         torch.ones(1, device=name).add(1).item()  # a GPU can be there, and still lack kernels
-    except Exception as error:
-        name, why = "cpu", f" (no GPU: {str(error).splitlines()[0]}; see the README)"
-        if args.device != "auto":
-            raise UserError(f"--device {args.device} does not work; use cpu{why}") from error
-    device, cores = torch.device(name), min(torch.get_num_threads(), joblib.cpu_count())
-    torch.set_num_threads(threads := args.num_threads or min(cores, USEFUL_THREADS))
-    notify(f"device {name}, precision {precision(args, device)}, threads {threads}{why}")
-    if platform.libc_ver()[0] == "glibc":  # keep freed activations, or the kernel zeroes them anew
-        ctypes.CDLL(None).mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD
-        ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
-    if args.capture_video and args.eval_episodes:  # fail now, not at the end
-        adapters.check_drawing(make_envs(args, 1, evaluation=True))
-    seed_everything(args.seed, "set-up")
-    return args, device
+    return torch.device(name)
 
 
-def precision(args: Args, device: torch.device) -> str:
-    """A CPU without bfloat16 instructions emulates them slowly, and a GPU has time to spare."""
-    native = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
-    best = "bfloat16" if native else "float32"
-    return str(getattr(args, "precision", "float32")).replace("auto", best)
-
-
-def seed_everything(seed: int, purpose: str) -> None:
-    adapters.seed_globals(seed, purpose)
-    torch.manual_seed(derive_seeds(seed, f"torch for {purpose}", 1)[0])
+def describe_machine(args: Args, device: torch.device) -> dict[str, Any]:
+    return {"device": str(device), "precision": "float32", "ranks": 1}
 
 
 @contextmanager
-def examination(
-    envs: Envs, args: Args, directory: Path | None, purpose: str = "evaluation"
-) -> Iterator[adapters.Exam]:
-    """Episodes on seeds for this purpose alone. The global generators then go on as they were."""
-    gpus = range(torch.cuda.device_count() * torch.cuda.is_initialized())
-    with torch.random.fork_rng(gpus), adapters.fork_globals():
-        seed_everything(args.seed, purpose)
-        with closing(make_envs(args, 1, evaluation=True)) as own:
-            yield adapters.Exam(own, envs, args, purpose, directory, progress)
+def set_up(args: Args) -> Iterator[torch.device]:
+    """Choose the device and the threads, and seed the generators. None of it outlasts the block."""
+    device = choose_device(args)
+    threads_before = torch.get_num_threads()
+    threads = args.num_threads or 1
+    precision = describe_machine(args, device)["precision"]
+    notify(f"device {device}, precision {precision}, threads {threads}")
+    with ExitStack() as undo:
+        undo.callback(torch.set_num_threads, threads_before)
+        torch.set_num_threads(threads)
+        undo.enter_context(torch.accelerator.device_index(device.index))
+        undo.enter_context(seeded(derive_seeds(args.seed, "set-up", 1)[0]))
+        if args.capture_video and args.eval_episodes:  # fail now, and not at the end
+            with closing(make_envs(args, 1, evaluation=True)) as envs:
+                envs.reset(seed=[0])
+                with user_error("--capture-video cannot draw; see docs/runs.md", Exception):
+                    envs.render()
+        yield device
+
+
+def keep_freed_memory() -> None:
+    """Or the kernel zeroes each update's activations anew. It lasts as long as the process."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD
+        ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
+
+
+def derive_seeds(seed: int, purpose: str, count: int) -> list[int]:
+    """Seeds for one purpose. With `seed + i`, runs 1 and 2 would share all but one of theirs."""
+    sequence = np.random.SeedSequence(seed, spawn_key=tuple(purpose.encode()))
+    return [int(word) >> 1 for word in sequence.generate_state(count)]  # fits a signed 32-bit int
+
+
+def seed_globals(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the global generators. Afterwards they go on as if nothing had been drawn."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(gpus):
+        seed_globals(seed)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
+# -- The run --
 
 
 class Run(ExitStack):
-    """A run's directory, step count and logs. `parts` have `state_dict` and `load_state_dict`."""
+    """A run's step count, logs and checkpoints. Leaving it closes all that it has opened."""
 
-    def __init__(self, args: Args, **parts: Any) -> None:
+    def __init__(self, args: Args) -> None:
         super().__init__()
-        game, now = re.sub(r"[^\w.-]", "-", args.env_id), f"{datetime.now():%Y%m%d-%H%M%S-%f}"
-        new = args.log_dir / f"{game}__{args.exp_name}__{args.seed}__{now}"
-        self.args, self.parts, self.dir = args, parts, args.resume or args.run_dir or new
-        self.step = self.first_step = self.signal = 0
-        self.mid_update = self.cut_short = self.recorded = self.is_done = False
-        self.returns, self.saved_at = deque[float](maxlen=100), -math.inf
-        self.result: dict[str, Any] = {}  # of a resumed run that had finished
-        self.history = [describe(args, parts["envs"], parts["agent"].device)]
-        states_of(parts)  # find out now, and not in hours, if one cannot be saved
-        scheduled = [part.optimizer for part in parts.values() if isinstance(part, LRScheduler)]
-        for optimizer in (part for part in parts.values() if isinstance(part, Optimizer)):
-            optimizer.register_step_pre_hook(lambda *_: setattr(self, "mid_update", True))
-            for group in optimizer.param_groups if optimizer not in scheduled else ():
-                group["lr_ratio"] = group["lr"] / args.learning_rate
-        with user_error('--track needs: pip install ".[track]"', ImportError):
-            self.wandb: Any = args.track and import_module("wandb")
+        self.args = args
+        self.resumed = run_to_resume(vars(args))
+        task = re.sub(r"[^\w.-]", "-", args.env_id)
+        name = f"{task}__{args.exp_name}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
+        # These are looked up now, because a simulator may change the working directory.
+        self.place = (self.resumed or args.run_dir or args.log_dir / name).absolute()
+        self.init_from = args.init_from.absolute() if args.init_from else None
+        self.files = hash_named_files(args)
+
+        self.step = self.first_step = 0
+        self.signal = 0  # the number of the one that asked the run to stop
+        self.returns: deque[float] = deque(maxlen=100)
+        self.history: list[dict[str, Any]] = []  # each invocation that has trained the run
+        self.old_result: dict[str, Any] = {}  # of a resumed run that had finished
+        self.is_done = self.is_cut_short = self.is_recorded = False
+        self.saved_at = -math.inf
+        self.wandb: Any = None
+        if args.track:
+            with user_error('--track needs: pip install ".[track]"', ImportError):
+                self.wandb = importlib.import_module("wandb")
 
     def __enter__(self) -> Self:
-        with user_error(f"cannot write to {self.dir}; change --run-dir or --log-dir", OSError):
-            self.dir.mkdir(parents=True, exist_ok=True)
-            (self.dir / "run.lock").touch()
-        with ExitStack() as undo:
-            undo.push(self)
-            # Some clusters' file systems have no locks, and a marker would outlive a killed job.
-            with suppress(OSError), user_error(f"{self.dir} is in use", Timeout):
-                self.enter_context(FileLock(self.dir / "run.lock", 0, fallback_to_soft=False))
-            self.stops = self.enter_context(catch_stops(self))
-            self.load() if self.args.resume else self.begin()
-            undo.pop_all()
-        notify(f"run directory: {self.dir}")
-        self.bar = self.enter_context(progress(initial=self.step, total=self.args.total_timesteps))
-        seed_everything(self.args.seed, f"training from {self.step}")
-        self.started = time.perf_counter()
+        self.device = self.enter_context(set_up(self.args))
         return self
 
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        """Save the last whole update on the way out, unless its numbers are to blame."""
-        crashed = isinstance(error, Exception) and not isinstance(error, FloatingPointError)
-        if crashed and self.step > self.first_step and not self.mid_update:
-            with suppress(Exception):  # the first error is the one to show
-                self.save()
-        super().__exit__(kind, error, traceback)
+    @property
+    def dir(self) -> Path:
+        return self.place.resolve()
 
-    def begin(self) -> None:
-        held = set(os.listdir(self.dir))
-        foreign = "config.json" in held and "run.json" not in held
-        if foreign or held & {"checkpoint.pt", "result.json"}:
-            raise UserError(f"--run-dir {self.dir} already holds a run; go on with --resume")
-        self.record(self.dir)
-        self.save()
+    def start(self, parts: Callable[[], dict[str, Any]]) -> None:
+        """Begin the run, or load it. `parts` names all that a checkpoint holds.
 
-    def load(self) -> None:
-        history, changes = compare_with_saved(self.dir, self.args, self.parts["envs"])
-        for name in changes.intersection(getattr(self.parts.get("replay"), "depends_on", ())):
-            raise UserError(f"its replay is from another {name}; start a new run with --init-from")
-        saved = load_checkpoint(self.dir / "checkpoint.pt", **self.parts)
-        self.step = self.first_step = saved["global_step"]
-        self.history = [*history, self.history[0] | {"first_step": self.step}]
-        self.returns.extend(saved["recent_returns"])
-        result = read_json(self.dir / "result.json", missing_ok=True)
-        result.setdefault("finished", self.step >= self.args.total_timesteps)  # format 1 lacks it
-        if result["finished"] and result.get("steps") == self.step:
-            self.result, self.is_done = result, changes <= {"code", "script"}
+        A part is a tensor, or has `state_dict` and `load_state_dict`. They are asked for at each
+        save, so the loop may replace one.
+        """
+        self.parts = parts
+        self.signals = self.enter_context(ExitStack())
+        for stop in STOPS:
+            # Only the main thread can catch one, and under nohup a hang-up stays ignored.
+            is_ignored = stop.name == "SIGHUP" and signal.getsignal(stop) == signal.SIG_IGN
+            if threading.current_thread() is threading.main_thread() and not is_ignored:
+                handler = signal.signal(stop, self.note_signal)
+                self.signals.callback(signal.signal, stop, handler or signal.SIG_DFL)
+        self.open()
+        self.first_step = self.step
+        seed_globals(self.seeds(1, "generators")[0])
+        self.started = time.perf_counter()
+
+    def note_signal(self, number: int, _frame: object) -> None:
+        self.signal = number
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a second Ctrl-C does not wait
+
+    def seeds(self, count: int, purpose: str = "environments") -> list[int]:
+        """They differ after each resume, so that no episode is played twice."""
+        return derive_seeds(self.args.seed, f"{purpose} from {self.step}", count)
+
+    def task(self) -> dict[str, str]:
+        """A hash of each setting that makes the task, and of the files that it names."""
+        hashes = {}
+        for name in "env_id", "env_kwargs", "env_wrappers", *vars(Settings()):
+            content = json.dumps([getattr(self.args, name), self.files.get(name)], sort_keys=True)
+            hashes[name] = sha256(content.encode()).hexdigest()[:16]
+        return hashes
+
+    def open(self) -> None:
+        parts = self.parts()
+        invocation = describe_invocation(self.args, self.device, parts["envs"], self.files)
+        if self.init_from and not self.resumed:
+            load_agent(self.init_from, parts["agent"], parts["envs"], self.args, strict=False)
+        self.hold_directory()
+        if self.resumed:
+            self.load(invocation)
+        else:
+            held = set(os.listdir(self.dir))
+            is_foreign = "config.json" in held and "run.json" not in held
+            if is_foreign or "checkpoint.pt" in held or "result.json" in held:
+                raise UserError(f"--run-dir {self.dir} already holds a run; go on with --resume")
+        self.history.append(invocation | {"first_step": self.step})
+        notify(f"run directory: {self.dir}")
+        self.bar = progress(initial=self.step, total=self.args.total_timesteps, unit="step")
+        self.enter_context(self.bar)
+
+    def hold_directory(self) -> None:
+        """Make it, and lock it against a second process."""
+        with user_error(f"cannot write to {self.dir}; change --run-dir or --log-dir", OSError):
+            if not self.dir.exists():
+                self.dir.mkdir(parents=True)
+                self.enter_context(self.removed_after_mistake(self.dir))
+            (self.dir / "run.lock").touch()
+        try:
+            self.enter_context(FileLock(self.dir / "run.lock", timeout=0, fallback_to_soft=False))
+        except Timeout as error:
+            raise UserError(f"{self.dir} is in use") from error
+        except OSError:
+            pass  # some clusters' file systems have no locks
+        if Path("/proc/self/fd").is_dir():  # Linux has a name for it that survives a renaming
+            handle = os.open(self.dir, os.O_RDONLY)
+            self.callback(os.close, handle)
+            self.place = Path(f"/proc/self/fd/{handle}")
+
+    @contextmanager
+    def removed_after_mistake(self, directory: Path) -> Iterator[None]:
+        """Some mistakes show only at the first step. They leave no new directory behind."""
+        try:
+            yield
+        except (UserError, gym.error.Error):
+            if self.step == 0:
+                shutil.rmtree(directory, ignore_errors=True)
+            raise
+
+    def load(self, invocation: dict[str, Any]) -> None:
+        checkpoint = load_checkpoint(self.dir / "checkpoint.pt", self.parts(), self.args)
+        self.step = checkpoint["global_step"]
+        self.returns.extend(checkpoint["recent_returns"])
+        self.history, result = read_records(self.dir)
+        has_new_settings = notice_changes(self.dir, invocation)
+        if result.get("finished") and result["steps"] == self.step:
+            self.old_result = result
+            self.is_done = not has_new_settings  # it may have ended before its last step
 
     def continues(self) -> bool:
         """Whether to go on training. Writes a checkpoint when one is due."""
         now = time.perf_counter()
-        if self.step > self.first_step and now - self.saved_at >= 60 * self.args.checkpoint_minutes:
+        is_due = now - self.saved_at >= 60 * self.args.checkpoint_minutes
+        # A resume changes no file until it has learned something.
+        if is_due and (self.step > self.first_step or not self.resumed):
             self.save()
         has_work = self.step < self.args.total_timesteps and not self.is_done
-        out_of_time = now - self.started >= 60 * (self.args.max_minutes or math.inf)
-        self.cut_short = has_work and (out_of_time or bool(self.signal))
-        return has_work and not self.cut_short
+        is_out_of_time = now - self.started >= 60 * (self.args.max_minutes or math.inf)
+        self.is_cut_short = has_work and (is_out_of_time or self.signal != 0)
+        return has_work and not self.is_cut_short
+
+    @contextmanager
+    def between_updates(self) -> Iterator[None]:
+        """The parts are whole in this block, so an error in it saves them on the way out."""
+        try:
+            yield
+        except FloatingPointError:
+            raise  # the last checkpoint is from before the bad numbers
+        except Exception:
+            if self.step > self.first_step:
+                with suppress(Exception):  # the first error is the one to show
+                    self.save()
+            raise
 
     def advance(self, steps: int, episodes: list[Episode]) -> None:
         """Count the steps of a whole update, and log the episodes that they ended."""
-        self.step, self.mid_update = self.step + steps, False
-        for episode in episodes:
-            self.write(episode.scalars(), self.first_step + episode.step)
+        before = self.step
+        self.step += steps
+        for number, episode in enumerate(episodes, start=1):
+            scalars = {f"info/{key}": value for key, value in episode.numbers().items()}
+            scalars["charts/episodic_return"] = episode.score
+            scalars["charts/episodic_length"] = episode.length
+            # They are spread over the steps, because TensorBoard shows only one point a step.
+            self.write(scalars, before + number * steps // len(episodes))
             self.returns.append(episode.score)
+        if episodes:
             self.bar.set_postfix_str(f"return {fmean(self.returns):.1f}", refresh=False)
-        self.bar.update(steps)
+        try:
+            self.bar.update(steps)
+        except OSError:  # standard error has closed
+            self.signal = self.signal or signal.SIGTERM
 
     def log(self, scalars: dict[str, float]) -> None:
-        if not math.isfinite(scalars.get("losses/loss", 0)):
-            raise FloatingPointError(f"non-finite loss at step {self.step}")
         rate = (self.step - self.first_step) / (time.perf_counter() - self.started)
-        learning_rate = self.parts["optimizer"].param_groups[0]["lr"]
-        self.write({"charts/SPS": rate, "charts/learning_rate": learning_rate} | scalars, self.step)
+        self.write(scalars | {"charts/SPS": rate}, self.step)
 
     def write(self, scalars: dict[str, float], step: int) -> None:
         for tag, value in scalars.items():
@@ -774,282 +1038,602 @@ class Run(ExitStack):
             self.wandb.log(scalars | {"global_step": step})
 
     @cached_property
-    def writer(self) -> SummaryWriter:
-        shown = adapters.without_secrets(self.history[-1]["settings"])
-        if self.wandb:  # it would upload the command and its output, which may hold a secret
-            options = dict(x_disable_meta=True, console="off", run_name=self.dir.name)
-            first = next(call for call in self.history if "time" in call)
-            birth = json.dumps({key: x for key, x in first.items() if key != "settings"})
-            options["run_id"] = sha256(birth.encode()).hexdigest()[:16]
-            place = self.args.wandb_entity, self.args.wandb_project_name
-            with user_error("--track cannot start; see `wandb login`", self.wandb.Error):
-                self.enter_context(self.wandb.init(*place, resume="allow", settings=options))
-            self.wandb.config.update(shown, allow_val_change=True)
-            self.wandb.define_metric("*", step_metric="global_step")
+    def writer(self) -> Any:
+        """TensorBoard's `SummaryWriter`. It is opened at its first use, and W&B with it."""
+        # With this module, TensorBoard does without TensorFlow, which crashes beside triton.
+        sys.modules.setdefault("tensorboard.compat.notf", ModuleType("notf"))
+        from torch.utils.tensorboard import SummaryWriter
+
+        settings = without_free_text(self.history[-1]["settings"])
+        if self.wandb:
+            self.start_tracking(settings)
         while any(self.dir.glob(f"events.out.tfevents.{int(time.time())}.*")):
             time.sleep(0.05)  # files are read in the order of the seconds in their names
         # purge_step hides what a killed run logged after its last checkpoint.
-        writer = SummaryWriter(self.dir, purge_step=self.first_step + 1, max_queue=1000)
-        writer.add_text("hyperparameters", f"```\n{json.dumps(shown, indent=2)}\n```", self.step)
-        self.callback(writer.close)
-        return writer
+        writer = SummaryWriter(self.place, purge_step=self.first_step + 1, max_queue=1000)
+        writer.add_text("hyperparameters", f"```\n{json.dumps(settings, indent=2)}\n```", self.step)
+        return self.enter_context(writer)
+
+    def start_tracking(self, settings: dict[str, Any]) -> None:
+        """W&B gets neither the command nor its output, since they hold --env-kwargs in full."""
+        first = next(invocation for invocation in self.history if "time" in invocation)
+        origin = json.dumps({key: value for key, value in first.items() if key != "settings"})
+        with user_error("--track cannot start; see `wandb login`", self.wandb.Error):
+            tracked = self.wandb.init(
+                entity=self.args.wandb_entity,
+                project=self.args.wandb_project_name,
+                name=self.dir.name,
+                id=sha256(origin.encode()).hexdigest()[:16],  # the same after a resume
+                resume="allow",
+                settings={"x_disable_meta": True, "console": "off"},
+            )
+        self.enter_context(tracked)
+        self.wandb.config.update(settings, allow_val_change=True)
+        self.wandb.define_metric("*", step_metric="global_step")
 
     def save(self) -> None:
-        self.writer.flush()
-        save_checkpoint(self.dir / "checkpoint.pt", self.step, [*self.returns], **self.parts)
-        if not self.recorded:  # a resume changes nothing until it has something to save
+        parts = self.parts()
+        if not self.resumed and not self.is_recorded:
+            self.record(self.dir)  # first, so that no checkpoint is without its settings
+        save_checkpoint(self.dir / "checkpoint.pt", parts, self.step, list(self.returns))
+        if not self.is_recorded or not (self.dir / "config.json").exists():
             self.record(self.dir)
         if self.args.keep_checkpoints:
-            self.record(kept := self.dir / "checkpoints" / str(self.step))
-            agent, envs = self.parts["agent"], self.parts["envs"]
-            save_checkpoint(kept / "checkpoint.pt", self.step, [], agent=agent, envs=envs)
+            kept = self.dir / "checkpoints" / str(self.step)
+            self.record(kept)
+            policy = {"agent": parts["agent"], "envs": parts["envs"]}
+            save_checkpoint(kept / "checkpoint.pt", policy, self.step, [])
+        self.writer.flush()
         self.saved_at = time.perf_counter()
 
     def record(self, directory: Path) -> None:
         """Write down what trains the run now. An earlier, other script keeps its text."""
         write_json(directory / "run.json", {"invocations": self.history})
-        if (script := directory / "script.py").exists() and (old := script.read_bytes()) != SOURCE:
-            script.replace(script.with_stem(f"script-{sha256(old).hexdigest()[:8]}"))
-        write_whole(script, lambda file: file.write(SOURCE))
-        write_json(directory / "config.json", self.history[-1]["settings"])
+        script = directory / "script.py"
+        if script.exists() and script.read_bytes() != SOURCE:
+            script.replace(directory / f"script-{hash_file(script)[:8]}.py")
+        with writing(script) as file:
+            file.write(SOURCE)
+        settings = self.history[-1]["settings"]
+        write_json(directory / "config.json", {"format_version": FORMAT} | settings)
         (directory / "result.json").unlink(missing_ok=True)
-        self.recorded = True
+        self.is_recorded = True
 
-    def finish(self, evaluate: Callable[[], list[Outcome]], **known: Any) -> dict[str, Any]:
-        """Save; then exit if a signal asked for it, or evaluate and return the result."""
-        if self.result and self.step == self.first_step and not self.cut_short:
+    def finish(self, **more: Any) -> dict[str, Any]:
+        """Save. Then exit if a signal asked for it, or evaluate and return the result."""
+        if self.old_result and self.step == self.first_step and not self.is_cut_short:
             notify("this run has finished; --evaluate plays it, and more steps extend it")
-            return self.result
-        known["seconds"], known["run_dir"] = time.perf_counter() - self.started, str(self.dir)
-        known["steps_per_second"] = (self.step - self.first_step) / known["seconds"] or None
-        known["train_return_mean"] = fmean(self.returns) if self.returns else None
+            return self.old_result
+        seconds = time.perf_counter() - self.started
+        training = more | {
+            "seconds": seconds,
+            "steps_per_second": (self.step - self.first_step) / seconds or None,
+            "train_return_mean": fmean(self.returns) if self.returns else None,
+            "run_dir": str(self.dir),
+        }
         self.save()
-        write_json(self.dir / "result.json", make_result(self.step, [], **known, finished=False))
-        for part in self.bar, self.stops, self.parts["envs"]:  # a simulator may allow one instance
-            part.close()
+        unfinished = make_result(self.step, []) | training | {"finished": False}
+        write_json(self.dir / "result.json", unfinished)
+        self.bar.close()
+        self.signals.close()
         if self.signal:
-            script = ["python", sys.argv[0]] if sys.argv[0].endswith(".py") else sys.argv[:1]
-            command = shlex.join([*script, "--resume", str(self.dir)])
-            notify(f"stopped at step {self.step}; go on with: {command}")
+            notify(f"stopped at step {self.step}; go on with: {resume_command(self.dir)}")
             sys.exit(128 + self.signal)
-        result = make_result(self.step, evaluate(), **known, finished=not self.cut_short)
+
+        self.parts()["envs"].close()  # a simulator may allow only one instance
+        result = make_result(self.step, [])
+        if self.args.eval_episodes:
+            with closing(make_envs(self.args, 1, evaluation=True)) as envs:
+                result = examine(self.dir, self.parts()["agent"], envs, self.args)
+            for name in "return_mean", "return_std", "length_mean":
+                self.write({f"eval/{name}": result[f"eval_{name}"]}, self.step)
+        result |= training | {"finished": not self.is_cut_short, "run_dir": str(self.dir)}
         write_json(self.dir / "result.json", result)
-        names = ("return_mean", "return_std", "length_mean") if result["eval_episodes"] else ()
-        self.write({f"eval/{name}": result[f"eval_{name}"] for name in names}, self.step)
         return result
 
 
-def catch_stops(run: Any) -> ExitStack:
-    """Until the stack is closed, a stop signal only sets `run.signal`."""
-
-    def note(number: int, _frame: object) -> None:
-        run.signal = number
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # a second Ctrl-C does not wait
-
-    stack = ExitStack()
-    for stop in adapters.STOPS if threading.current_thread() is threading.main_thread() else ():
-        if stop.name != "SIGHUP" or signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
-            stack.callback(signal.signal, stop, signal.signal(stop, note) or signal.SIG_DFL)
-    return stack
+def progress(items: Any = None, **settings: Any) -> Any:
+    """A progress bar, which writes seldom when it goes to a file."""
+    return tqdm(items, mininterval=0.5 if sys.stderr.isatty() else 30, miniters=0, **settings)
 
 
-def describe(args: Args, envs: Envs, device: torch.device) -> dict[str, Any]:
-    """What makes a run what it is, for run.json."""
-    settings = json.loads(json.dumps(asdict(args), default=os.fspath))
-    task = {name: x for name, x in settings.items() if name not in TYPED | PRIVATE}
-    when = dict(command=shlex.join(sys.argv), time=datetime.now().astimezone().isoformat())
-    where = dict(first_step=0, device=str(device), precision=precision(args, device), ranks=1)
-    what = dict(script=Path(__file__).name, script_sha256=sha256(SOURCE).hexdigest())
-    return when | where | what | {"settings": settings} | adapters.identify(envs, task, __file__)
+def resume_command(directory: Path) -> str:
+    if __name__ != "__main__":
+        return f"train(Args(resume={str(directory)!r}))"
+    return shlex.join(["python", sys.argv[0], "--resume", str(directory)])
 
 
-def compare_with_saved(directory: Path, args: Args, envs: Envs) -> tuple[list[Any], set[str]]:
-    """Say how today differs from a saved run. Returns its history, and what has changed."""
-    config, now = directory / "config.json", describe(args, envs, torch.device("cpu"))
-    history = read_json(directory / "run.json", missing_ok=True).get("invocations") or [{}]
-    history[-1].setdefault("settings", read_json(config))  # before format 3 it had none
-    saved = {"settings": read_config(config, "resume" if args.resume else "evaluate")}
-    changes = adapters.differences(history[-1] | saved, now, directory)
-    for change in changes.values():
-        notify(f"notice: {change}")
-    return history, set(changes)
+# -- Checkpoints --
+
+
+def save_checkpoint(path: Path, parts: dict[str, Any], step: int, returns: list[float]) -> None:
+    if not all(weights.isfinite().all() for weights in parts["agent"].parameters()):
+        raise FloatingPointError(f"non-finite weights at step {step}")
+    header = {"format_version": FORMAT, "global_step": step, "recent_returns": returns}
+    checkpoint = header | get_states(parts)
+    with writing(path) as file:
+        torch.save(checkpoint, file)
+
+
+def get_states(parts: dict[str, Any]) -> dict[str, Any]:
+    states = {}
+    for name, part in parts.items():
+        state: Any = part if isinstance(part, Tensor) else part.state_dict()
+        if isinstance(part, Optimizer):  # it may train a weight that no other part holds
+            state["weights"] = trained_weights(part)
+        states[name] = as_plain(state, name)
+    return states
+
+
+def as_plain(value: Any, part: str) -> Any:
+    """`value` on the CPU. What `torch.load(weights_only=True)` could not read is refused."""
+    if isinstance(value, Tensor):
+        return value.detach().cpu()
+    if isinstance(value, dict):
+        return {as_plain(key, part): as_plain(inner, part) for key, inner in value.items()}
+    if type(value) in (list, tuple, set):
+        return type(value)(as_plain(inner, part) for inner in value)
+    if value is None or type(value) in (bool, int, float, str, bytes):
+        return value
+    raise UserError(f"cannot save {part}: {type(value)} is no tensor or plain Python value")
+
+
+def trained_weights(optimizer: Optimizer) -> list[Tensor]:
+    return [weights for group in optimizer.param_groups for weights in group["params"]]
+
+
+def load_checkpoint(
+    path: Path, parts: dict[str, Any], args: Args, strict: bool = True
+) -> dict[str, Any]:
+    """Load `parts`, each of which refuses a state that does not fit it. Returns the checkpoint."""
+    with user_error(f"cannot load {path}", Exception):
+        checkpoint: dict[str, Any] = torch.load(path, "cpu", weights_only=True)
+        if checkpoint["format_version"] > FORMAT:
+            raise ValueError("it is from a later release")
+        if checkpoint["format_version"] < FORMAT:
+            checkpoint = older_formats().upgrade_checkpoint(checkpoint, path, parts, args)
+        for name in parts:
+            if name not in checkpoint:
+                raise ValueError(f"it holds no {name}; --evaluate and --init-from need none")
+        set_states(parts, checkpoint, strict)
+    return checkpoint
+
+
+def set_states(parts: dict[str, Any], states: dict[str, Any], strict: bool = True) -> None:
+    for name, part in parts.items():
+        if name == "envs":
+            part.load_state_dict(states[name], strict)
+        elif isinstance(part, Tensor):
+            part.detach().copy_(states[name])
+        elif isinstance(part, Optimizer):  # the saved weights and moments, under today's settings
+            for weights, saved in zip(trained_weights(part), states[name]["weights"], strict=True):
+                weights.detach().copy_(saved)
+            part.load_state_dict(part.state_dict() | {"state": states[name]["state"]})
+        else:
+            part.load_state_dict(states[name])
+    for part in parts.values():
+        if isinstance(part, LRScheduler):  # it goes on from the rate that it had reached
+            for group, rate in zip(part.optimizer.param_groups, part.get_last_lr(), strict=True):
+                group["lr"] = rate
+
+
+def load_agent(
+    directory: Path, agent: Agent, envs: Envs, args: Args, strict: bool = True
+) -> dict[str, Any]:
+    """Load the policy that a saved run plays. Unless `strict`, the spaces may have changed."""
+    parts = {"envs": envs, "agent": agent}
+    return load_checkpoint(directory / "checkpoint.pt", parts, args, strict)
+
+
+def older_formats() -> Any:
+    with user_error("a run of an earlier release needs the plainrl package", ImportError):
+        return importlib.import_module("plainrl.formats")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[IO[bytes]]:
+    """Whenever the process dies or the disk fills, `path` is the old file or the new one."""
+    temporary = path.with_suffix(".tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(temporary, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    except (OSError, RuntimeError) as error:  # torch.save wraps the first in the second
+        temporary.unlink(missing_ok=True)
+        cause = error if isinstance(error, OSError) else error.__context__ or error
+        raise SaveError(f"cannot write {path}, and the last one stays: {cause}") from error
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    with writing(path) as file:
+        file.write(f"{json.dumps(content, indent=2)}\n".encode())
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with user_error(f"cannot read {path} as a JSON object", Exception):
+        return {**json.loads(path.read_bytes())}
+
+
+# -- Evaluating a saved run --
 
 
 def evaluate_saved(directory: Path, args: Args) -> dict[str, Any]:
     """Play the policy of a saved run, and return the result."""
-    args, device = set_up(args)
-    with closing(make_envs(args, 1)) as envs:
-        compare_with_saved(directory, args, envs)
-        agent = Agent(envs, args, device)
-    step = load_agent(directory, agent, envs, args)
-    return make_result(step, evaluate(agent, envs, args, directory))
+    directory, files = Path(directory).absolute(), hash_named_files(args)
+    with set_up(args) as device, closing(make_envs(args, 1, evaluation=True)) as envs:
+        notice_changes(directory, describe_invocation(args, device, envs, files))
+        return examine(directory, Agent(envs, args, device), envs, args)
 
 
-def make_result(step: int, outcomes: list[Outcome], **known: Any) -> dict[str, Any]:
-    packages = "torch", "numpy", "gymnasium", "ale_py", "mujoco", "mpi4py", "hivemind"
-    versions = {name.replace("_", "-"): version(name) for name in packages if name in sys.modules}
-    known["versions"] = {"python": platform.python_version()} | versions
-    usual = dict(steps=step, seconds=None, steps_per_second=None, finished=True)
-    return usual | adapters.summarise(outcomes) | known
-
-
-def write_whole(path: Path, write: Callable[[IO[bytes]], object]) -> None:
-    """Whenever the process dies or the disk fills, `path` is the old file or the new one."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+def examine(directory: Path, agent: Agent, envs: Any, args: Args) -> dict[str, Any]:
+    checkpoint = load_agent(directory, agent, envs, args)
     with ExitStack() as stack:
-        stack.callback(path.with_suffix(".tmp").unlink, missing_ok=True)
-        with open(path.with_suffix(".tmp"), "wb") as file:
-            write(file)
-            file.flush()
-            os.fsync(file.fileno())
-        path.with_suffix(".tmp").replace(path)
+        if args.capture_video and args.eval_episodes:
+            envs = stack.enter_context(closing(Filmed(envs, directory / "videos")))
+        episodes = evaluate(agent, envs, args)
+    result = make_result(checkpoint["global_step"], episodes)
+    if result["eval_episodes_cut"]:
+        notify(f"notice: --eval-max-steps cut off {result['eval_episodes_cut']} episodes")
+    if is_far_below(result["eval_returns"], checkpoint["recent_returns"]):
+        notify(
+            f"notice: it scores {result['eval_return_mean']:.4g}, far below the "
+            f"{fmean(checkpoint['recent_returns']):.4g} of its last training episodes. It may be "
+            "caught in a loop that exploration broke, its last updates may have harmed it, or "
+            "this task may differ: in its keywords, or in a draw that no seed fixes."
+        )
+    return result
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    write_whole(path, lambda file: file.write(f"{json.dumps(content, indent=2)}\n".encode()))
+def is_far_below(scores: list[float], training: list[float]) -> bool:
+    """By a fifth, and by more than four standard errors."""
+    if not scores or len(training) < 5:
+        return False
+    error = np.std(training) * math.sqrt(1 / len(scores) + 1 / len(training))
+    return bool(fmean(training) - fmean(scores) > max(4 * error, 0.2 * abs(fmean(training))))
 
 
-def read_json(path: Path, missing_ok: bool = False) -> dict[str, Any]:
-    with user_error(f"cannot read {path} as a JSON object", Exception):
-        return {} if missing_ok and not path.exists() else {**json.loads(path.read_bytes())}
+def make_result(step: int, episodes: list[Episode]) -> dict[str, Any]:
+    returns = [episode.score for episode in episodes]
+    result = {
+        "steps": step,
+        "seconds": None,
+        "steps_per_second": None,
+        "finished": True,
+        "eval_return_mean": fmean(returns) if episodes else None,
+        "eval_return_std": float(np.std(returns)) if episodes else None,
+        "eval_length_mean": fmean(episode.length for episode in episodes) if episodes else None,
+        "eval_episodes": len(episodes),
+        "eval_episodes_cut": sum(not episode.ended for episode in episodes),
+        "eval_returns": returns,
+    }
+    infos = [episode.numbers() for episode in episodes]
+    for key in sorted({key for info in infos for key in info}):
+        result[f"info/{key}"] = fmean(info[key] for info in infos if key in info)
+    versions = {"python": platform.python_version()}
+    for package in "torch", "numpy", "gymnasium", "ale_py", "mujoco":
+        if package in sys.modules:
+            versions[package.replace("_", "-")] = version(package)
+    return result | {"versions": versions}
 
 
-def states_of(parts: dict[str, Any]) -> dict[str, Any]:
-    """The parts' states, on the CPU. One that `weights_only=True` could not load is refused."""
+class Filmed(VectorWrapper[Array, Array, Array]):
+    """Saves the first episode as a video in `folder`."""
 
-    def plain(x: Any, name: str) -> Any:
-        if isinstance(x, dict):
-            return {plain(key, name): plain(value, name) for key, value in x.items()}
-        if type(x) in (list, tuple, set):
-            return type(x)(plain(value, name) for value in x)
-        if not isinstance(x, Tensor | None) and type(x) not in (bool, int, float, str, bytes):
-            raise UserError(f"cannot save {name}: {type(x)} is no tensor or plain Python value")
-        return x.cpu() if isinstance(x, Tensor) else x
+    def __init__(self, envs: Envs, folder: Path) -> None:
+        import imageio.v2 as imageio  # slow to import, and seldom needed
 
-    return {name: plain(part.state_dict(), name) for name, part in parts.items()}
+        super().__init__(envs)
+        self.time_limit, self.resets = envs.time_limit, 0
+        path = folder / f"{datetime.now():%Y%m%d-%H%M%S-%f}.mp4"
+        with user_error(f"--capture-video cannot write {path}", OSError):
+            folder.mkdir(exist_ok=True)
+            path.touch()
+        self.video = imageio.get_writer(path, fps=envs.metadata["render_fps"], macro_block_size=2)
 
+    def reset(self, **options: Any) -> Any:
+        self.resets += 1
+        return self.film(self.env.reset(**options))
 
-def save_checkpoint(path: Path, step: int, returns: list[float], **parts: Any) -> None:
-    if not all(weights.isfinite().all() for weights in parts["agent"].parameters()):
-        raise FloatingPointError(f"non-finite weights at step {step}")
-    header = {"format_version": 3, "global_step": step, "recent_returns": returns}
-    write_whole(path, partial(torch.save, header | states_of(parts)))
+    def step(self, actions: Array) -> Any:
+        return self.film(self.env.step(actions))
 
+    def film(self, outcome: Any) -> Any:
+        if self.resets == 1:
+            frames: Any = self.env.render()
+            self.video.append_data(frames[0])
+        return outcome
 
-def load_checkpoint(path: Path, **parts: Any) -> dict[str, Any]:
-    """Load `parts`, and return the whole checkpoint."""
-    with user_error(f"cannot load {path}; use the script.py and settings that wrote it", Exception):
-        saved = {"envs": {}} | torch.load(path, "cpu", weights_only=True, mmap=True)
-        if saved["format_version"] > 3:
-            raise ValueError(f"its format is {saved['format_version']}")
-        if missing := ", ".join(name for name in parts if name not in saved):
-            raise ValueError(f"it holds no {missing}; --evaluate and --init-from need none")
-        for name, part in parts.items():
-            if isinstance(part, Optimizer):  # today's settings, except where a scheduler rules
-                groups = zip(part.param_groups, saved[name]["param_groups"], strict=True)
-                for new, old in groups:
-                    old |= new | {"params": old["params"]} if "lr_ratio" in new else {}
-                saved[name] = copy.deepcopy(saved[name])  # out of the mapped file
-            part.load_state_dict(saved[name])
-    return dict(saved)
+    def close(self, **_: Any) -> None:
+        self.video.close()
 
 
-class Settled(Args):
-    """Settings to which their files and preset have been applied."""
+# -- What made a run --
 
 
-def settle(typed: dict[str, Any]) -> Args:
-    """Later wins: defaults, the saved run's settings, --config, --preset, and what was typed."""
-    places = [name for name in ("resume", "evaluate", "run_dir") if typed.get(name)]
-    if len(places) > 1 or (typed.get("auto_resume") and places != ["run_dir"]):
+def describe_invocation(
+    args: Args, device: torch.device, envs: Envs, files: dict[str, str]
+) -> dict[str, Any]:
+    """An entry of run.json, by which `plainrl` tells runs apart."""
+    return {
+        "command": shlex.join(sys.argv),
+        "time": datetime.now().astimezone().isoformat(),
+        **describe_machine(args, device),
+        "settings": json.loads(json.dumps(asdict(args), default=os.fspath)),
+        "spaces": envs.spaces,
+        "files": files,
+        "script": Path(__file__).name,
+        "script_sha256": sha256(SOURCE).hexdigest(),
+        "replaced": hash_replaced_functions(),
+        "code": {name: hash_file(path) for name, path in own_modules().items()},
+        **git_state(),
+    }
+
+
+def read_records(directory: Path) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """A saved run's invocations, and its result if it has one."""
+    if "format_version" not in read_json(directory / "config.json"):
+        history, result = older_formats().upgrade_records(directory)
+        return history, result
+    has_result = (directory / "result.json").exists()
+    result = read_json(directory / "result.json") if has_result else {}
+    return read_json(directory / "run.json")["invocations"], result
+
+
+def notice_changes(directory: Path, now: dict[str, Any]) -> bool:
+    """Say how an invocation differs from a saved run's last. Returns whether its settings do."""
+    then = read_records(directory)[0][-1]
+    saved = read_config(directory / "config.json", keep_private=True)
+    changed = [name for name in saved if saved[name] != now["settings"][name]]
+    for name in changed:
+        if name not in PRIVATE:
+            old, new = without_free_text(saved)[name], without_free_text(now["settings"])[name]
+            notify(f"notice: {as_flag(name)} was {old!r}, now {new!r}")
+    for key in "precision", "ranks":
+        if then.get(key, now[key]) != now[key]:
+            notify(f"notice: {key} was {then[key]}, now {now[key]}")
+    for name, old in then.get("files", {}).items():
+        if name not in changed and old != now["files"].get(name, old):
+            notify(f"notice: the content of {as_flag(name)} has changed")
+    if then.get("script_sha256", now["script_sha256"]) != now["script_sha256"]:
+        notify(f"notice: this script differs from the one that trained {directory}")
+    edited = [name for name, x in then.get("code", {}).items() if x != now["code"].get(name, x)]
+    if edited:
+        notify(f"notice: the code of {', '.join(edited)} has changed")
+    return bool(set(changed) - PRIVATE)
+
+
+def without_free_text(value: Any, depth: int = 0) -> Any:
+    """Settings that are fit to share. Text in --env-kwargs and the like may be a password."""
+    if isinstance(value, dict):
+        return {key: without_free_text(inner, depth + 1) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [without_free_text(inner, depth) for inner in value]
+    return "<hidden>" if isinstance(value, str) and depth > 1 else value
+
+
+def hash_file(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def files_in(value: Any) -> list[Path]:
+    """The files that a setting names, at any depth."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [path for inner in value for path in files_in(inner)]
+    path = os.path.expanduser(value) if isinstance(value, str | Path) else ""
+    return [Path(path)] if os.path.isfile(path) and os.access(path, os.R_OK) else []
+
+
+def named_files(args: Args) -> dict[str, list[Path]]:
+    settings = {name: x for name, x in vars(args).items() if name not in ONLY_GIVEN | PRIVATE}
+    settings["level"] = SHIPPED.get(args.level, args.level)
+    if args.init_from:
+        settings["init_from"] = args.init_from / "checkpoint.pt"
+    return {name: files_in(value) for name, value in settings.items() if files_in(value)}
+
+
+def hash_named_files(args: Args) -> dict[str, str]:
+    return {name: " ".join(map(hash_file, paths)) for name, paths in named_files(args).items()}
+
+
+def own_modules() -> dict[str, Path]:
+    """The imported modules that are neither Python's, nor installed, nor this script."""
+    python = sysconfig.get_path("stdlib"), sysconfig.get_path("scripts")
+    found = {}
+    for name, module in sorted(sys.modules.copy().items()):
+        file = str(getattr(module, "__dict__", {}).get("__file__"))  # getattr would wake a lazy one
+        is_library = file.startswith(python) or re.search(r"(site|dist)-packages", file)
+        is_launcher = file == __file__ or name.split(".")[0] in ("plainrl", "__mp_main__")
+        if not is_library and not is_launcher and os.path.isfile(file):
+            found[name] = Path(file)
+    return found
+
+
+def definitions() -> dict[str, Any]:
+    """This script's functions, classes and methods, as they are now."""
+    found = {name: value for name, value in globals().items() if callable(value)}
+    for name, kind in list(found.items()):
+        if isinstance(kind, type) and kind.__module__ == __name__:
+            found |= {f"{name}.{key}": x for key, x in vars(kind).items() if callable(x)}
+    return found
+
+
+def hash_replaced_functions() -> dict[str, str]:
+    """Those that have been replaced since the import, as from a notebook's cell."""
+    hashes = {}
+    for name, value in definitions().items():
+        if value is not AS_IMPORTED.get(name, value):
+            try:
+                source = inspect.getsource(value)
+            except (OSError, TypeError):
+                source = f"object {id(value)} of process {os.getpid()}"
+            hashes[name] = sha256(source.encode()).hexdigest()
+    return hashes
+
+
+def git_state() -> dict[str, Any]:
+    git = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch"]
+    try:
+        output = subprocess.run(git, cwd=Path(__file__).parent, capture_output=True, timeout=30)
+    except (OSError, subprocess.SubprocessError):  # there is no git
+        return {"git_commit": None, "git_dirty": None}
+    status = output.stdout.decode(errors="replace")
+    commit = re.match(r"# branch\.oid (\w+)", status)
+    is_dirty = any(not line.startswith("#") for line in status.splitlines())
+    return {"git_commit": commit and commit[1], "git_dirty": commit and is_dirty}
+
+
+# -- Settings --
+
+
+def with_saved_settings(given: dict[str, Any]) -> dict[str, Any]:
+    """Later wins: the saved run, --config, --preset, and the settings that were given."""
+    if len(given) == len(fields(Args)):  # nothing is left open, as in `dataclasses.replace`
+        return given
+    places = [name for name in ("resume", "evaluate", "run_dir") if given.get(name)]
+    if len(places) > 1 or (given.get("auto_resume") and places != ["run_dir"]):
         raise UserError("give only one of --resume, --evaluate and --run-dir (for --auto-resume)")
-    if typed.get("auto_resume") and (typed["run_dir"] / "checkpoint.pt").exists():
-        typed = typed | dict(resume=typed["run_dir"], run_dir=None, auto_resume=False)
-    settings: dict[str, Any] = {}
-    for use in filter(typed.get, ("resume", "evaluate", "config")):
-        settings |= read_config(typed[use] if use == "config" else typed[use] / "config.json", use)
-    settings |= read_preset(settings | typed)
-    if source := (settings | typed).get("init_from"):  # its task too, unless another is named
-        task = () if "env_id" in settings | typed else ("env_id", "env_kwargs", "env_wrappers")
-        taken = *WITH_WEIGHTS, *task, "legacy_env", "env_format"
-        run = Path(typed.get("resume") or typed.get("evaluate") or str(source), "config.json")
-        settings |= {name: x for name, x in read_config(run, "init_from").items() if name in taken}
-    return Settled(**settings | typed)
+
+    config = read_config(Path(given["config"])) if given.get("config") else {}
+    resumed = run_to_resume(given)
+    run = resumed or given.get("evaluate") or (config | given).get("init_from")
+    settings = read_config(Path(run, "config.json"), keep_private=bool(resumed)) if run else {}
+    if given.get("evaluate") and settings.get("eval_episodes") == 0:
+        del settings["eval_episodes"]  # that was meant for the end of training
+    for layer in config, read_preset(given), given:
+        settings = overlay(settings, layer)
+    if run and "format_version" not in read_json(Path(run, "config.json")):
+        settings = older_formats().fit_to_weights(settings, Path(run), Args)
+    return settings
+
+
+def overlay(settings: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    """Key by key. That holds for the keywords too, while the environment stays the same."""
+    merged = settings | later
+    is_same_task = settings.get("env_id", merged.get("env_id")) == merged.get("env_id")
+    keywords = settings.get("env_kwargs"), later.get("env_kwargs")
+    if is_same_task and isinstance(keywords[0], dict) and isinstance(keywords[1], dict):
+        merged["env_kwargs"] = keywords[0] | keywords[1]
+    return merged
+
+
+def run_to_resume(settings: dict[str, Any]) -> Path | None:
+    if settings.get("auto_resume") and Path(settings["run_dir"], "checkpoint.pt").exists():
+        return Path(settings["run_dir"])
+    return Path(settings["resume"]) if settings.get("resume") else None
 
 
 def read_preset(settings: dict[str, Any]) -> dict[str, Any]:
-    """With `--agent A`, a preset NAME-A takes the place of NAME."""
     name = str(settings.get("preset"))
-    if name not in ("None", *PRESETS):
+    if name != "None" and name not in PRESETS:
         raise UserError(f"--preset must be one of {', '.join(PRESETS)}, not {name:.40}")
-    return PRESETS.get(f"{name}-{settings.get('agent')}", PRESETS.get(name, {}))
+    return PRESETS.get(name, {})
 
 
-def read_config(path: Path, use: str) -> dict[str, Any]:
-    config, skipped = read_json(path), {"preset", *TYPED}
-    for name in config.keys() - vars(Args()).keys() if use != "init_from" else ():
-        raise UserError(f"{path}: unknown setting {name!r}; see --help, or the run's own script.py")
-    if "resume" in config and "run_dir" in config:  # a run wrote it
-        skipped |= set() if use == "resume" else PRIVATE
-        if "env_format" not in config:  # before format 3, DQN had no schedule and graphs were on
-            config, skipped = {"anneal_lr": False} | config, skipped | {"cuda_graphs"}
-        config = adapters.stored_settings(config, path.parent, use == "evaluate", __file__)
-    else:
+def read_config(path: Path, keep_private: bool = False) -> dict[str, Any]:
+    """The settings in a run's config.json, or in a file that someone wrote."""
+    config = read_json(path)
+    is_of_a_run = "resume" in config and "run_dir" in config
+    if (path.parent / "checkpoint.pt").exists():
+        refuse_code_from(path.parent, config)
+    names = {setting.name for setting in fields(Args)}
+    if config.pop("format_version", None) is None and (is_of_a_run or config.keys() - names):
+        with suppress(UserError):  # with no plainrl package, an unknown setting is refused below
+            config = older_formats().upgrade_config(config, Args)
+    for name in config:
+        if name not in names:
+            cure = "see --help, or use the run's own script.py"
+            raise UserError(f"{path}: unknown setting {name!r}; {cure}")
+    if not is_of_a_run:
         config = read_preset(config) | config
-    return {name: x for name, x in config.items() if name not in skipped}
+    left_out = ONLY_GIVEN | PRIVATE if is_of_a_run and not keep_private else ONLY_GIVEN
+    return {name: value for name, value in config.items() if name not in left_out}
+
+
+def refuse_code_from(run: Path, config: dict[str, Any]) -> None:
+    """A run may be a stranger's, so its settings must not import a module that came with it."""
+    if Path(__file__).resolve().is_relative_to(run.resolve()):
+        return  # whoever runs the run's own script trusts it
+    for name in map(str, [config.get("env_id"), *(config.get("env_wrappers") or ())]):
+        for folder in sys.path:
+            place = Path(folder)
+            for word in name.split(":")[0].split("."):
+                place = place / word
+                exists = word.isidentifier() and any(place.parent.glob(f"{word}.*"))
+                if (exists or place.is_dir()) and place.resolve().is_relative_to(run.resolve()):
+                    cure = "if you trust that code, move it out"
+                    raise UserError(f"{name} would import from inside {run}; {cure}")
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
-    """`Args` gives the flags, and its headings and comments their help."""
-    source, title = "".join(map(inspect.getsource, Args.__mro__[:-1])), ""
-    hints, groups = get_type_hints(Args), defaultdict[str, Any](dict)
-    typed_as: dict[Any, Any] = {int: int | float, int | None: int | float | None}  # as in 1e6
-    typed_as |= {tuple[int, ...]: tuple[int | float, ...], bool | None: bool}
-    typed_as[hints["env_kwargs"]] = str  # as JSON
-    hints = {name: typed_as.get(x, x) for name, x in hints.items()}
-    for heading, name, about in re.findall(r"(?m)^\s+(?:# (.+):|(\w+): .*?(?:  # (.*))?)$", source):
-        title, default = heading or title, f"(default: {getattr(Args, name, '{}')})"
-        if name in hints:
-            notes = tyro.conf.arg(help=about, help_behavior_hint=default, prefix_name=False)
-            groups[title][name] = Annotated[hints.pop(name), notes]
-    table: Any = TypedDict  # with total=False, tyro returns only what was typed
-    flags = table("Flags", {title: table(title, x, total=False) for title, x in groups.items()})
-    about, no_search = (__doc__ or "").split("\n")[0], [tyro.conf.HelptextFromCommentsOff]
-    typed = tyro.cli(flags, args=argv, description=about, config=no_search)
-    return settle(dict(ChainMap(*typed.values())))
+    """tyro gives every setting a value, but only those that were typed count as given."""
+    parsed: dict[str, Any] = {}
+
+    class Flags(Args):
+        def __init__(self, **values: Any) -> None:
+            parsed.update(values)
+
+    words = sys.argv[1:] if argv is None else argv
+    rules = tyro.constructors.ConstructorRegistry()
+    rules.primitive_rule(read_flag)
+    tyro.cli(Flags, args=words, description=__doc__, registry=rules)
+    typed = {word.split("=")[0].replace("_", "-") for word in words}
+    given = {}
+    for name, value in parsed.items():
+        if as_flag(name) in typed or as_flag(f"no_{name}") in typed:
+            given[name] = value
+    return Args(**given)
 
 
-@contextmanager
-def plain_errors() -> Iterator[None]:
-    """Whatever is not a bug ends with a message and an exit status."""
-    try:
-        yield
-    except KeyboardInterrupt:
-        sys.exit(130)
-    except Exception as error:
-        causes = f"{error} {error.__context__}"  # torch wraps the system's errors in its own
-        if type(error) in (UserError, gym.error.Error) or " allocate " in causes:
-            message, status = str(error), 2
-        elif re.search("No space left|Disk quota|File too large", causes):
-            message, status = "no space left on the disk; the last checkpoint stays", 1
-        elif isinstance(error, FloatingPointError | ChildProcessError):
-            message, status = str(error), 1
-        else:
-            raise
-        notify(f"error: {message}")
-        sys.exit(status)
+def read_flag(flag: tyro.constructors.PrimitiveTypeInfo) -> Any:
+    """Tells tyro how to read a count, which may be written 1e6, and keywords, which are JSON."""
+    if flag.type is int:
+        metavar, read = "INT", read_count
+    elif flag.type_origin is dict:
+        metavar, read = "JSON", read_keywords
+    else:
+        return None
+    return tyro.constructors.PrimitiveConstructorSpec(
+        nargs=1,
+        metavar=metavar,
+        instance_from_str=read,
+        is_instance=lambda value: isinstance(value, flag.type_origin or flag.type),
+        str_from_instance=lambda value: [json.dumps(value)],
+    )
 
 
-def execute(args: Args) -> dict[str, Any]:
-    if args.device == "cpu" or (args.device == "auto" and SMALL_NETWORK):
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or Adam's step would start CUDA
-    return evaluate_saved(args.evaluate, args) if args.evaluate else train(args)
+def read_count(words: list[str]) -> Any:
+    """`Args` checks that it is whole."""
+    return int(words[0]) if words[0].isdecimal() else float(words[0])
+
+
+def read_keywords(words: list[str]) -> Any:
+    with user_error("--env-kwargs and the like must be JSON", ValueError, RecursionError):
+        return json.loads(words[0])
 
 
 def main(argv: list[str] | None = None) -> None:
-    with plain_errors():
-        print(json.dumps(execute(parse_args(argv))))
+    try:
+        args = parse_args(argv)
+        keep_freed_memory()
+        result = evaluate_saved(args.evaluate, args) if args.evaluate else train(args)
+        print(json.dumps(result))
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (UserError, gym.error.Error) as error:
+        notify(f"error: {error}")
+        sys.exit(2)
+    except (FloatingPointError, ChildProcessError, SaveError) as error:
+        notify(f"error: {error}")
+        sys.exit(1)
 
+
+AS_IMPORTED = definitions()
 
 if __name__ == "__main__":
     main()

@@ -14,57 +14,63 @@ rounds fall between rollouts, so the weights never change under one that is bein
 There is no authentication: whoever can reach a peer's port can join and change the model.
 """
 
-import copy
 import ctypes
+import hashlib
+import importlib
 import inspect
-import io
 import json
 import math
 import os
 import platform
+import random
 import re
 import shlex
+import shutil
 import signal
+import subprocess
 import sys
+import sysconfig
 import threading
 import time
-from collections import ChainMap, defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import asdict, field
+from dataclasses import asdict, field, fields
 from datetime import datetime
-from functools import cached_property, partial
+from functools import cached_property
 from hashlib import sha256
-from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 from statistics import fmean
-from types import SimpleNamespace
-from typing import IO, Annotated, Any, Literal, Self, TypedDict, get_type_hints
+from types import ModuleType, SimpleNamespace
+from typing import IO, TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self, TypeAlias
 
-# Read when torch loads. Idle threads that spin for longer starve a second run on the same cores.
-os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+if __name__ == "__main__":
+    # Read as torch loads. Idle threads that spin for longer starve another run on the same cores.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 import gymnasium as gym
 import joblib
+import numpy as np
 import torch
 import tyro
 from filelock import FileLock, Timeout
+from gymnasium.vector import VectorWrapper
 from numpy.typing import NDArray
-from pydantic import Field, Json, JsonValue, ValidationError, model_validator
+from pydantic import Field, JsonValue, ValidationError, model_validator
 from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
 from torch.nn.utils import clip_grad_norm_
 from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-from common.atari import MAX_GRID, find_rom, make_atari_envs
+from common.atari import AtariEnvs, atari_options, find_rom, needs_python
 from common.layers import layer_init
-from environments import adapters
-from environments.adapters import Envs, Episode, Outcome, derive_seeds
 from swarm import Link, Plan, Refusal, State, Status, allocate_state, gradient_of
+
+if TYPE_CHECKING:
+    from environments.adapters.images import ImageEnvs
 
 Array = NDArray[Any]
 Count = Annotated[int, Field(ge=1, lt=2**63)]
@@ -73,26 +79,19 @@ Copies = Annotated[int, Field(ge=1, le=4096)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
-Keywords = dict[str, JsonValue] | Json[dict[str, JsonValue]]
 Addresses = Annotated[tuple[str, ...], Field(min_length=1)]
+Envs: TypeAlias = "AtariEnvs | ImageEnvs"
 
 
 @dataclass(frozen=True, kw_only=True, config={"extra": "forbid", "allow_inf_nan": False})
 class Args:
-    # Everyday:
     env_id: str = "ALE/Breakout-v5"  # an Atari game, or any Gymnasium id with images and buttons
     total_timesteps: Count = 10_000_000  # the most that this peer plays; see --swarm-timesteps
     preset: str | None = None  # a group of settings: quick, fast, eight-epochs or large-batch
     seed: Whole = 1  # of the weights, the sampling and the environments
-    run_dir: Path | None = None  # this run's directory, in place of a new one under --log-dir
-    resume: Path | None = None  # go on with the run in this directory
-    evaluate: Path | None = None  # train nothing: play the policy of this run
-    init_from: Path | None = None  # start from the weights of this run
-    capture_video: bool = False  # save an evaluation episode under videos/ in the run directory
 
-    # Swarm:
     initial_peers: tuple[str, ...] = ()  # addresses of peers to join; with none, start a swarm
-    swarm_timesteps: Count = 10_000_000  # steps of the whole run, over all peers
+    swarm_timesteps: Count | None = None  # steps of all peers; by default --total-timesteps
     target_batch_size: Count = 32768  # the swarm's steps between rounds of averaging
     mode: Literal["local", "gradients"] = "local"  # average weights, or gradients for one Adam step
     peer_power: Fraction = 0.0  # momentum carries the mean change of n peers n ** this times as far
@@ -104,7 +103,6 @@ class Args:
     announce_maddrs: tuple[str, ...] = ()  # where others reach this peer, if that is elsewhere
     client_mode: bool = False  # behind a firewall: connect to others, and never be connected to
 
-    # PPO:
     num_envs: Copies = 8  # games played side by side
     num_steps: Count = 128  # steps of each game in a rollout
     update_epochs: Count = 4  # passes over each rollout; always one in gradients mode
@@ -126,9 +124,9 @@ class Args:
     max_grad_norm: Positive | None = 0.5  # limit on the norm of the whole gradient
     target_kl: Positive | None = None  # end an update after an epoch whose KL is above this
 
-    # Network:
     network: Literal["nature", "small"] = "nature"  # the trunk of Mnih et al. 2015, or of 2013
-    normalize_obs: bool = False  # standardise each pixel by its running mean and variance
+    normalize_obs: bool = False  # standardise each pixel, and not divide by 255; on outside Atari
+    obs_floor: Positive = 0.2  # a pixel's least standard deviation, as a share of its plane's range
     shared_trunk: bool = True  # actor and critic share one trunk
     trunk_gain: Positive = 2**0.5  # scale of the trunk's initial weights
     policy_gain: NonNegative = 0.01  # the policy head's; small, so that play starts uniform
@@ -136,55 +134,65 @@ class Args:
     precision: Literal["auto", "float32", "bfloat16"] = "auto"  # of the trunk
     cuda_graphs: bool = False  # run the network through torch.compile, with CUDA graphs on a GPU
 
-    # Environment:
-    sticky_actions: Annotated[float, Field(ge=0, lt=1)] = 0.0  # chance that an action repeats
-    clip_rewards: bool | None = None  # learn from the signs of rewards; by default only on Atari
+    clip_rewards: bool = True  # learn from their signs, and not scale them; off outside Atari
     life_reward: float = 0.0  # added to what is learned from, when an Atari game takes a life
-    env_kwargs: Keywords = field(default_factory=dict, hash=False)  # for gym.make, as JSON
+    sticky_actions: Annotated[float, Field(ge=0, lt=1)] = 0.0  # chance that an action repeats
+    env_kwargs: dict[str, JsonValue] = field(default_factory=dict, hash=False)  # for gym.make
     env_wrappers: tuple[str, ...] = ()  # as module:Name, innermost first
-    env_format: Literal[2, 3] = 3  # prepare it as runs of this format did; set for stored runs
-    legacy_env: bool = False  # the same for format 1
+    async_envs: bool = False  # step each environment in a process of its own; for slow ones
 
-    # Run:
-    config: Path | None = None  # a JSON file of settings, such as a run's config.json
-    device: str = "auto"  # auto, cpu, cuda or cuda:N
-    num_threads: Copies | None = None  # CPU threads; by default as many as help
-    exp_name: str = Path(__file__).stem  # used in the run directory's name
+    run_dir: Path | None = None  # this run's directory, in place of a new one under --log-dir
     log_dir: Path = Path("runs")  # where run directories go
+    exp_name: str = Path(__file__).stem  # used in their names
+    config: Path | None = None  # a JSON file of settings, such as a run's config.json
+    resume: Path | None = None  # go on with the run in this directory
     auto_resume: bool = False  # go on with --run-dir if it holds a run
+    init_from: Path | None = None  # start from the settings and weights of this run
+    evaluate: Path | None = None  # train nothing: play the policy of this run
+    eval_episodes: Annotated[int, Field(ge=0, le=10**6)] = 10  # after training, or by --evaluate
+    eval_max_steps: Count | None = None  # cut one off here; by default at its time limit, or 27000
+    eval_actions: Literal["sampled", "likeliest"] = "sampled"  # in evaluation and exports
+    capture_video: bool = False  # save an evaluation episode under videos/ in the run directory
     max_minutes: Positive | None = None  # stop cleanly after training for this long
     checkpoint_minutes: NonNegative = 10.0  # time between checkpoints
     keep_checkpoints: bool = False  # keep each one's weights under checkpoints/
-    eval_episodes: Annotated[int, Field(ge=0, le=10**6)] = 10  # after training, or by --evaluate
-    eval_max_steps: Count | None = None  # cut one off here; by default at its time limit, or 27000
+    device: str = "auto"  # auto, cpu, cuda or cuda:N
+    num_threads: Copies | None = None  # CPU threads; by default as many as help
     track: bool = False  # log to Weights & Biases too
     wandb_project_name: str = "plainrl"  # the W&B project
     wandb_entity: str | None = None  # the W&B team
 
     @model_validator(mode="wrap")
     @classmethod
-    def checked(cls, settings: Any, check: Any) -> Any:
+    def complete(cls, given: Any, check: Any) -> Any:
+        """Lay what was given over a saved run, --config and --preset. Then check it."""
+        settings = with_saved_settings(given.kwargs or {})
+        if not find_rom(str(settings.get("env_id", cls.env_id))):
+            settings = OUTSIDE_ATARI | settings
         with user_error("bad setting", ValidationError):
-            return check(settings)
-
-    def __post_init__(self) -> None:
-        batch = self.num_envs * self.num_steps
-        if batch % self.num_minibatches or batch < 2 * self.num_minibatches:
+            args = check(type(given)(given.args, settings))
+        batch = args.num_envs * args.num_steps
+        if batch > 2**20:
+            raise UserError("no room for a rollout of over 2**20 steps; lower --num-steps")
+        if batch % args.num_minibatches or batch < 2 * args.num_minibatches:
             raise UserError(f"--num-minibatches must divide {batch} steps into parts of 2 or more")
-        if self.averaging_timeout <= self.matchmaking_time:
+        if args.averaging_timeout <= args.matchmaking_time:
             raise UserError("--averaging-timeout must be above --matchmaking-time")
+        return args
 
 
+OUTSIDE_ATARI = dict(normalize_obs=True, clip_rewards=False)  # defaults, so that any units will do
 PRESETS: dict[str, dict[str, Any]] = {
     "eight-epochs": dict(
         update_epochs=8, clip_coef=0.2, vf_coef=1.0, clip_vloss=False, adam_eps=1e-8
     ),
     "fast": dict(
-        num_envs=64, num_steps=32, num_minibatches=8, learning_rate=6e-4, swarm_timesteps=5_000_000
+        num_envs=64, num_steps=32, num_minibatches=8, learning_rate=6e-4, total_timesteps=5_000_000
     ),
     "quick": dict(
         network="small",
         normalize_obs=True,
+        obs_floor=0.025,
         life_reward=-1.0,
         num_envs=16,  # two peers split the games and minibatches of one process
         num_steps=64,
@@ -200,7 +208,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         clip_vloss=False,
         ent_coef=0.02,
         vf_coef=3.0,
-        swarm_timesteps=499_712,  # whole rollouts
+        total_timesteps=499_712,  # whole rollouts
         target_batch_size=4096,
         peer_power=1.0,
     ),
@@ -225,116 +233,197 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 def make_envs(args: Args, num_envs: int, evaluation: bool = False) -> Envs:
+    """Games that step together, and show their last four frames. Their rewards are raw."""
+    video = evaluation and args.capture_video
     with user_error(f"--env-id {args.env_id}", gym.error.Error, ModuleNotFoundError):
-        return make_atari_envs(
-            args.env_id,
-            num_envs,
-            sticky_actions=args.sticky_actions,
-            serve=evaluation,
-            video=evaluation and args.capture_video,
-            num_threads=torch.get_num_threads(),
-            env_kwargs=args.env_kwargs,
-            env_wrappers=args.env_wrappers,
-            clip_rewards=clips_rewards(args),
-            life_reward=args.life_reward,
-            keep_grids=not args.legacy_env,
-            legacy=args.legacy_env,
-            env_format=args.env_format,
-        )
+        options = atari_options(args.env_id, args.env_kwargs, args.sticky_actions)
+        if options and not needs_python(options) and not args.env_wrappers:
+            return AtariEnvs(options, num_envs, evaluation, video, torch.get_num_threads())
+
+        from environments.adapters.images import ImageEnvs, make_image_game
+
+        def make_env() -> gym.Env[Array, Any]:
+            task = args.env_id, args.env_kwargs, args.env_wrappers
+            with seeded(0):  # if its constructor draws a task, every copy gets the same one
+                return make_image_game(*task, args.sticky_actions, evaluation, video)
+
+        return ImageEnvs(make_env, num_envs, evaluation, args.async_envs, seed_globals)
 
 
-def clips_rewards(args: Args) -> bool:
-    by_default = args.legacy_env or find_rom(args.env_id) is not None
-    return by_default if args.clip_rewards is None else args.clip_rewards
+class Episode(NamedTuple):
+    score: float  # the environment's own return: unclipped and unscaled
+    length: int
+    ended: bool  # False while it goes on, or if an evaluation cut it off
+    info: dict[str, Any]  # of its last step
+
+    def numbers(self) -> dict[str, float]:
+        """The finite numbers in its info, such as "is_success"."""
+        found = {}
+        for key, value in self.info.items():
+            if isinstance(value, np.ndarray | np.generic) and value.size == 1:
+                value = value.item()
+            if isinstance(value, int | float) and math.isfinite(value) and str(key)[:1] != "_":
+                found[str(key)] = float(value)
+        return found
+
+
+def episode_of(info: dict[str, Any], i: int) -> Episode:
+    """That of environment `i`, up to the step that gave `info`."""
+    score, length = info["episode"]["r"][i], info["episode"]["l"][i]
+    return Episode(float(score), int(length), bool(info["_episode"][i]), info["raw"][i])
+
+
+def finished_episodes(info: dict[str, Any]) -> list[Episode]:
+    return [episode_of(info, i) for i, ended in enumerate(info["_episode"].tolist()) if ended]
 
 
 # ---- Network ----
 
 
 def make_trunk(shape: tuple[int, ...], args: Args) -> nn.Sequential:
-    planes, width = shape[0], 256
-    if max(shape[1:]) <= MAX_GRID:  # a grid of codes: look at each cell with its neighbours
-        convolutions = [nn.Conv2d(planes, 16, 3, padding=1), nn.Conv2d(16, 32, 3, 2, padding=1)]
-    elif args.network == "small":
-        convolutions = [nn.Conv2d(planes, 16, 8, stride=4), nn.Conv2d(16, 32, 4, stride=2)]
+    if args.network == "nature":
+        filters, width = [32, 64, 64], 512
     else:
-        convolutions = [nn.Conv2d(planes, 32, 8, stride=4), nn.Conv2d(32, 64, 4, stride=2)]
-        convolutions, width = [*convolutions, nn.Conv2d(64, 64, 3)], 512
-    trunk = nn.Sequential()
-    for convolution in convolutions:
-        trunk.extend([layer_init(convolution, args.trunk_gain), nn.ReLU(inplace=True)])
-    linear = layer_init(nn.Linear(trunk(torch.zeros(shape)).numel(), width), args.trunk_gain)
-    return trunk.extend([nn.Flatten(), linear, nn.ReLU(inplace=True)])
+        filters, width = [16, 32], 256
+    windows = [(8, 4, 0), (4, 2, 0), (3, 1, 0)]  # each layer's size, stride and padding
+    if shape[1:] != (84, 84):  # a small grid: look at each cell with its neighbours
+        windows = [(3, 1, 1), (3, 2, 1), (3, 2, 1)]
+
+    trunk, planes = nn.Sequential(), shape[0]
+    for count, window in zip(filters, windows, strict=False):
+        trunk.append(layer_init(nn.Conv2d(planes, count, *window), args.trunk_gain))
+        trunk.append(nn.ReLU(inplace=True))
+        planes = count
+    trunk.append(nn.Flatten())
+    trunk.append(layer_init(nn.Linear(output_size(trunk, shape), width), args.trunk_gain))
+    trunk.append(nn.ReLU(inplace=True))
+    return trunk
 
 
-class RunningMoments(nn.Module):
-    """The mean and variance of all batches so far, each with the same weight."""
+def output_size(network: nn.Module, shape: tuple[int, ...]) -> int:
+    return int(network.eval()(torch.zeros(1, *shape)).shape[1])
 
-    def __init__(self, shape: tuple[int, ...], first_std: float) -> None:
+
+def network_dtype(args: Args, device: torch.device) -> torch.dtype:
+    """A CPU without bfloat16 instructions emulates them slowly, and a GPU has time to spare."""
+    is_native = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
+    if args.precision == "bfloat16" or (args.precision == "auto" and is_native):
+        return torch.bfloat16
+    return torch.float32
+
+
+class PixelNormalizer(nn.Module):
+    """Standardises each pixel by all that it has shown so far. A still background becomes zero."""
+
+    def __init__(self, shape: tuple[int, ...], floor: float) -> None:
         super().__init__()
-        self.batches = nn.Buffer(torch.zeros(()))
-        self.mean = nn.Buffer(torch.zeros(shape))
-        self.var = nn.Buffer(torch.full(shape, first_std**2))
+        self.floor = floor
+        self.count = nn.Buffer(torch.zeros(()))
+        self.mean = nn.Buffer(torch.zeros(1, *shape))
+        self.var = nn.Buffer(torch.zeros(1, *shape))
+        self.low = nn.Buffer(torch.zeros(shape[0], 1, 1))  # each plane's extremes
+        self.high = nn.Buffer(torch.zeros(shape[0], 1, 1))
 
-    def update(self, batch: Tensor) -> None:
-        mean = batch.float().mean(0)
-        var = (batch - mean).square_().mean(0)
-        self.batches.add_(1)
-        weight, shift = 1 / self.batches, mean - self.mean
+    def forward(self, x: Tensor) -> Tensor:
+        """It works in place, as the images are large."""
+        # Without the floor, all that a pixel seldom shows would look alike after the clamp.
+        std = (self.var + (self.floor * (self.high - self.low)).square()).sqrt()
+        std = std.where(std > 0, math.inf)  # a plane that never varied says nothing
+        return x.sub_(self.mean.to(x)).div_(std.to(x)).clamp_(-5, 5)
+
+    def update(self, images: Tensor) -> None:
+        """Merge in (batch, planes, height, width) (Chan, Golub and LeVeque 1979)."""
+        x = images.to(torch.float32, copy=True)
+        low = x.amin(0).amin((1, 2), keepdim=True)
+        high = x.amax(0).amax((1, 2), keepdim=True)
+        self.low.copy_(low.minimum(self.low) if self.count else low)
+        self.high.copy_(high.maximum(self.high) if self.count else high)
+        mean = x.mean(0)
+        var = x.sub_(mean).square_().mean(0)
+        self.count.add_(len(x))
+        weight, shift = len(x) / self.count, mean - self.mean
         self.mean.add_(weight * shift)
-        self.var.lerp_(var + (1 - weight) * shift**2, weight)
+        self.var.add_(weight * (var - self.var) + weight * (1 - weight) * shift**2)
+
+
+class RewardNormalizer(nn.Module):
+    """Divides rewards by the usual size of a return, or the critic's errors would drown the policy.
+
+    That size is the root mean square of the discounted sum of an episode's rewards so far. Where
+    rewards are rare it is tiny, so the largest reward is its floor.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.count = nn.Buffer(torch.zeros(()))
+        self.mean_square = nn.Buffer(torch.zeros(()))
+        self.largest = nn.Buffer(torch.zeros(()))
+        self.running: Tensor | float = 0.0  # each game's sum, carried on to the next rollout
+
+    def forward(self, rewards: Tensor) -> Tensor:
+        size = self.mean_square.sqrt().maximum(self.largest)
+        return rewards / size.where(size > 0, 1)
+
+    def update(self, rewards: Tensor, ended: Tensor, gamma: float) -> None:
+        """Both tensors are (steps, envs)."""
+        sums = torch.zeros_like(rewards)
+        for t in range(len(rewards)):
+            sums[t] = gamma * self.running + rewards[t]
+            self.running = sums[t] * ~ended[t]
+        self.count.add_(sums.numel())
+        self.mean_square.lerp_(sums.square().mean(), sums.numel() / self.count)
+        self.largest.copy_(self.largest.maximum(rewards.abs().max()))
 
 
 class Agent(nn.Module):
     def __init__(self, envs: Envs, args: Args, device: torch.device) -> None:
         super().__init__()
         shape = envs.obs_shape
+        self.obs_normalizer = PixelNormalizer(shape, args.obs_floor) if args.normalize_obs else None
+        self.reward_normalizer = None if args.clip_rewards else RewardNormalizer()
         self.trunk = make_trunk(shape, args)
         self.critic_trunk = None if args.shared_trunk else make_trunk(shape, args)
-        width = self.trunk(torch.zeros(2, *shape)).shape[1]
+        width = output_size(self.trunk, shape)
         self.actor = layer_init(nn.Linear(width, envs.num_actions), args.policy_gain)
         self.critic = layer_init(nn.Linear(width, 1), args.value_gain)
 
-        self.sees_codes = max(shape[1:]) <= MAX_GRID
-        normalizes = args.normalize_obs or self.sees_codes
-        self.obs_moments = RunningMoments((1, *shape), 255.0) if normalizes else None
-        self.return_moments = None if clips_rewards(args) else RunningMoments((), 1.0)
-        self.device, self.mixed = device, precision(args, device) == "bfloat16"
+        self.device, self.dtype = device, network_dtype(args, device)
         # Convolutions are fastest with the channels last in memory. The shapes stay as they are.
         self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.eval()  # dropout and the like act only in `update_agent`
         if args.cuda_graphs:
             self.compile(mode="reduce-overhead")
 
     def inputs(self, obs: Tensor) -> Tensor:
-        """From values of 0 to 255 to what the trunk reads. The work is in place, on a copy."""
-        halved = self.mixed and not self.sees_codes  # fewer bytes to move; codes need the digits
-        x = obs.to(torch.bfloat16 if halved else torch.float32, copy=True)
-        if self.obs_moments is None:
-            return x.div_(255)
-        x.sub_(self.obs_moments.mean.to(x))  # the still background becomes zero
-        if self.sees_codes:  # no clamp, which would make rare codes look alike
-            return x.div_((self.obs_moments.var + 0.01).sqrt()).asinh_()
-        return x.div_((self.obs_moments.var + 25).sqrt().to(x)).clamp_(-5, 5)
+        """What the trunk reads. bfloat16 holds a byte exactly, but would round a float."""
+        dtype = self.dtype if obs.dtype == torch.uint8 else torch.float32
+        x = obs.contiguous(memory_format=torch.channels_last).to(dtype, copy=True)
+        return x.div_(255) if self.obs_normalizer is None else self.obs_normalizer.forward(x)
 
     def forward(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         """From (batch, 4, 84, 84): log π (batch, actions) and values (batch,)."""
-        with torch.autocast(obs.device.type, torch.bfloat16, self.mixed):
-            inputs = self.inputs(obs.contiguous(memory_format=torch.channels_last))
+        inputs = self.inputs(obs)
+        with torch.autocast(obs.device.type, torch.bfloat16, self.dtype == torch.bfloat16):
             hidden = self.trunk(inputs)
             critic_hidden = hidden if self.critic_trunk is None else self.critic_trunk(inputs)
         # The heads stay in float32: bfloat16's three digits would blur a ratio clipped at 1 ± 0.1.
-        logits, values = self.actor(hidden.float()), self.critic(critic_hidden.float())
-        return logits.log_softmax(-1), values.squeeze(-1)
+        log_pi = self.actor(hidden.float()).log_softmax(-1)
+        values = self.critic(critic_hidden.float()).squeeze(-1)
+        return log_pi, values
 
     @torch.no_grad()
-    def act(self, obs: Array | Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Sampled actions, log π and values."""
+    def act(self, obs: Array | Tensor, sample: bool = True) -> tuple[Tensor, Tensor, Tensor]:
+        """Sampled or likeliest actions, log π and values."""
         log_pi, values = self(torch.as_tensor(obs, device=self.device))
-        gumbel_noise = -(-torch.rand_like(log_pi).log()).log()  # its argmax is a sample of π
-        return (log_pi + gumbel_noise).argmax(-1), log_pi, values
+        scores = log_pi
+        if sample:  # with Gumbel noise, the largest score is a sample of π
+            scores = log_pi - torch.log(-torch.log(torch.rand_like(log_pi)))
+        return scores.argmax(-1), log_pi, values
 
+    @torch.no_grad()
     def values(self, obs: Array) -> Tensor:
-        return self.act(obs)[2]
+        values: Tensor = self(torch.as_tensor(obs, device=self.device))[1]
+        return values
 
 
 # ---- Buffer ----
@@ -345,20 +434,30 @@ class Rollout:
 
     def __init__(self, envs: Envs, args: Args, device: torch.device) -> None:
         size = args.num_steps, args.num_envs
-        planes, *image = envs.obs_shape  # the planes come last in memory, as the trunk wants them
+        planes, height, width = envs.obs_shape
+        dtype = torch.uint8 if envs.single_observation_space.dtype == np.uint8 else torch.float32
         with device, user_error("no room for the rollout; lower --num-steps", RuntimeError):
-            self.obs = torch.zeros(*size, *image, planes, dtype=torch.uint8).movedim(-1, 2)
+            # The planes come last in memory, as the trunk wants them.
+            self.obs = torch.zeros(*size, height, width, planes, dtype=dtype).movedim(-1, 2)
             self.actions = torch.zeros(size, dtype=torch.long)
             self.log_pi = torch.zeros(*size, envs.num_actions)
-            self.values, self.next_values = torch.zeros(size), torch.zeros(size)
-            self.rewards, self.ended = torch.zeros(size), torch.zeros(size, dtype=torch.bool)
-            self.advantages, self.returns = torch.zeros(size), torch.zeros(size)
+            self.values = torch.zeros(size)
+            self.next_values = torch.zeros(size)
+            self.rewards = torch.zeros(size)
+            self.ended = torch.zeros(size, dtype=torch.bool)
+            self.advantages = torch.zeros(size)
+            self.returns = torch.zeros(size)
 
     def minibatch(self, indices: Tensor) -> SimpleNamespace:
         """The chosen steps of every field, counted through steps and environments."""
-        fields = vars(self) | {"obs": self.obs.movedim(2, -1)}  # in memory's order, to copy fast
-        rows = {name: x.flatten(0, 1).index_select(0, indices) for name, x in fields.items()}
-        return SimpleNamespace(**rows | {"obs": rows["obs"].movedim(-1, 1)})
+        batch = {}
+        for name, tensor in vars(self).items():
+            rows = tensor.flatten(0, 1)
+            if rows.ndim == 4:  # images copy fastest in the order in which they lie in memory
+                batch[name] = rows.movedim(1, -1).index_select(0, indices).movedim(-1, 1)
+            else:
+                batch[name] = rows.index_select(0, indices)
+        return SimpleNamespace(**batch)
 
 
 # ---- The mathematics ----
@@ -372,17 +471,26 @@ def compute_gae(
     `next_values` is zero after a terminal state, and the value of the last observation after a
     time limit: running out of time says nothing about how good the state was.
     """
-    advantages, decay = rewards + gamma * next_values - values, gamma * lam * ~ended
+    advantages = rewards + gamma * next_values - values
     for t in reversed(range(len(rewards) - 1)):
-        advantages[t] += decay[t] * advantages[t + 1]
+        advantages[t] += gamma * lam * ~ended[t] * advantages[t + 1]
     return advantages
+
+
+def advantage_lambda(rewards: Tensor, args: Args) -> float:
+    """λ looks 1 / (1 - λ) steps ahead. Stretch that to a share of the mean gap between rewards."""
+    if not args.lambda_reach or args.value_lambda is None:
+        return args.gae_lambda
+    density = (rewards != 0).float().mean().item()
+    return max(args.gae_lambda, min(1 - density / args.lambda_reach, args.value_lambda))
 
 
 def ppo_loss(agent: Agent, batch: SimpleNamespace, args: Args) -> dict[str, Tensor]:
     """The "loss" of a minibatch (Schulman et al. 2017, eq. 7 and 9), among metrics to log."""
     log_pi, values = agent(batch.obs)
     log_ratio = (log_pi - batch.log_pi).gather(1, batch.actions[:, None]).squeeze(1)
-    ratio, advantages = log_ratio.exp(), batch.advantages
+    ratio = log_ratio.exp()
+    advantages = batch.advantages
     if args.norm_adv:
         advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
     clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
@@ -414,7 +522,7 @@ def ppo_loss(agent: Agent, batch: SimpleNamespace, args: Args) -> dict[str, Tens
 
 
 def collect_rollout(
-    envs: Envs, obs: Array, agent: Agent, rollout: Rollout
+    envs: Envs, obs: Array, agent: Agent, rollout: Rollout, args: Args
 ) -> tuple[Array, list[Episode]]:
     """Play on from `obs` to fill the rollout. Returns the next `obs` and the finished games."""
     episodes = []
@@ -423,11 +531,16 @@ def collect_rollout(
         rollout.obs[t] = torch.as_tensor(obs, device=agent.device)
         rollout.actions[t], rollout.log_pi[t], rollout.values[t] = agent.act(rollout.obs[t])
         obs, rewards, terminated, truncated, info = envs.step(rollout.actions[t].cpu().numpy())
-        rollout.rewards[t] = torch.as_tensor(rewards)
+        episodes += finished_episodes(info)
+
+        if args.clip_rewards:
+            rewards = np.sign(rewards)
+        rollout.rewards[t] = torch.as_tensor(rewards + args.life_reward * info["life_lost"])
+        terminated = terminated | info["life_lost"]  # that ends a return, though the game goes on
         rollout.ended[t] = torch.as_tensor(terminated | truncated)
-        if timed_out := (truncated & ~terminated).nonzero()[0].tolist():  # `obs` is a new game's
-            rollout.next_values[t, timed_out] = agent.values(info["next_obs"][timed_out])
-        episodes += info["episodes"]
+        timed_out = np.flatnonzero(truncated & ~terminated).tolist()
+        if timed_out:  # `obs` is already a new game's
+            rollout.next_values[t, timed_out] = agent.values(info["final_obs"][timed_out])
 
     following = torch.vstack([rollout.values[1:], agent.values(obs)])
     rollout.next_values = torch.where(rollout.ended, rollout.next_values, following)
@@ -436,17 +549,15 @@ def collect_rollout(
 
 def estimate_advantages(agent: Agent, rollout: Rollout, args: Args) -> tuple[Tensor, Tensor]:
     """The advantages for the policy, and the returns for the critic."""
-    rewards, moments = rollout.rewards, agent.return_moments
-    if moments is not None:  # unclipped rewards are scaled, or the critic's errors drown the policy
-        zeros = torch.zeros_like(rewards)
-        moments.update(compute_gae(rewards, zeros, zeros, rollout.ended, args.gamma, 1).flatten())
-        rewards = rewards / (moments.var + moments.mean**2).sqrt().clamp(min=1)
-    gae = partial(compute_gae, rewards, rollout.values, rollout.next_values, rollout.ended)
+    rewards = rollout.rewards
+    if agent.reward_normalizer is not None:
+        agent.reward_normalizer.update(rewards, rollout.ended, args.gamma)
+        rewards = agent.reward_normalizer(rewards)
+    steps = rewards, rollout.values, rollout.next_values, rollout.ended
+    advantages = compute_gae(*steps, args.gamma, advantage_lambda(rewards, args))
     value_lambda = args.gae_lambda if args.value_lambda is None else args.value_lambda
-    lam, density = args.gae_lambda, rewards.count_nonzero().item() / rewards.numel()
-    if args.lambda_reach:  # λ looks 1 / (1 - λ) steps ahead, and rewards are 1 / density apart
-        lam = max(lam, min(1 - density / args.lambda_reach, value_lambda))
-    return gae(args.gamma, lam), rollout.values + gae(args.gamma, value_lambda)
+    returns = rollout.values + compute_gae(*steps, args.gamma, value_lambda)
+    return advantages, returns
 
 
 def gradient_step(
@@ -467,38 +578,68 @@ def update_agent(
     agent: Agent, optimizer: Optimizer, rollout: Rollout, args: Args
 ) -> dict[str, float]:
     """Learn from the rollout for some epochs. Returns the metrics of the last one."""
+    agent.train()
     for _ in range(args.update_epochs if args.mode == "local" else 1):
         order = torch.randperm(rollout.values.numel(), device=agent.device)
-        batches = map(rollout.minibatch, order.chunk(args.num_minibatches))
-        epoch = [gradient_step(agent, optimizer, batch, args) for batch in batches]
+        epoch = []
+        for indices in order.chunk(args.num_minibatches):
+            epoch.append(gradient_step(agent, optimizer, rollout.minibatch(indices), args))
         metrics = {name: torch.stack([step[name] for step in epoch]) for name in epoch[0]}
         if args.target_kl is not None and metrics["approx_kl"].mean() > args.target_kl:
             break
-    if agent.obs_moments is not None:  # only now, so that the update saw what the policy saw
-        agent.obs_moments.update(rollout.obs[::4].flatten(0, 1))  # these stacks hold each frame
-    metrics |= {"kl_min": metrics["kl_min"].min(), "kl_max": metrics["kl_max"].max()}
+    agent.eval()
+    if not metrics["loss"].isfinite().all():
+        raise FloatingPointError("non-finite loss")
+    if agent.obs_normalizer is not None:  # only now, so that the update saw what the policy saw
+        agent.obs_normalizer.update(rollout.obs[::4].flatten(0, 1))  # these hold each frame
+
+    metrics["kl_min"], metrics["kl_max"] = metrics["kl_min"].min(), metrics["kl_max"].max()
     unexplained = (rollout.returns - rollout.values).var() / rollout.returns.var()
     metrics["explained_variance"] = 1 - unexplained
     return {f"losses/{name}": value.mean().item() for name, value in metrics.items()}
 
 
-def set_learning_rate(optimizer: Optimizer, args: Args, step: int) -> None:
-    fraction_remaining = 1 - step / args.swarm_timesteps if args.anneal_lr else 1
+def set_learning_rate(optimizer: Optimizer, fraction: float) -> None:
+    """To this fraction of the rate with which each group of weights began."""
     for group in optimizer.param_groups:
-        if "lr_ratio" in group:  # to --learning-rate; `Run` sets it, unless it has a scheduler
-            group["lr"] = group["lr_ratio"] * args.learning_rate * fraction_remaining
+        group.setdefault("initial_lr", group["lr"])
+        group["lr"] = fraction * group["initial_lr"]
 
 
-def evaluate(agent: Agent, envs: Envs, args: Args, directory: Path | None = None) -> list[Outcome]:
-    """Whole games with sampled actions, in an emulator of their own. Training is not disturbed."""
-    with examination(envs, args, directory) as exam:
-        for obs in exam.episodes():
-            while exam.playing:
-                obs = exam.step(agent.act(obs)[0].cpu())
-    return exam.outcomes
+def evaluate(agent: Agent, envs: Envs, args: Args) -> list[Episode]:
+    """Play whole games in `envs`, one environment made for evaluation. Training is undisturbed."""
+    max_steps = args.eval_max_steps or envs.time_limit or 27_000
+    seeds = derive_seeds(args.seed, "evaluation", args.eval_episodes)
+    episodes = []
+    for seed in progress(seeds, desc="evaluating", delay=3, leave=False):
+        with seeded(seed):
+            obs, _ = envs.reset(seed=[seed])
+            while True:
+                actions, _, _ = agent.act(obs, sample=args.eval_actions == "sampled")
+                obs, _, _, _, info = envs.step(actions.cpu().numpy())
+                episode = episode_of(info, 0)
+                if episode.ended or episode.length >= max_steps:
+                    break
+        episodes.append(episode)
+    return episodes
 
 
 # ---- The swarm ----
+
+
+def swarm_timesteps(args: Args) -> int:
+    return args.swarm_timesteps or args.total_timesteps
+
+
+def shared_settings(args: Args) -> dict[str, Any]:
+    """Those on which all peers must agree."""
+    names = ["env_kwargs", "env_wrappers", "sticky_actions", "clip_rewards", "life_reward", "gamma"]
+    names += ["normalize_obs", "obs_floor", "shared_trunk"]
+    names += ["mode", "target_batch_size", "averaging_compression"]
+    settings = {name: getattr(args, name) for name in names}
+    settings["env_id"] = find_rom(args.env_id) or args.env_id
+    settings["swarm_timesteps"] = swarm_timesteps(args)
+    return settings
 
 
 class Swarm:
@@ -508,7 +649,7 @@ class Swarm:
     averaging, and the next epoch starts.
     """
 
-    def __init__(self, agent: Agent, optimizer: Optimizer, args: Args) -> None:
+    def __init__(self, agent: Agent, optimizer: Optimizer, args: Args, run: "Run") -> None:
         self.optimizer, self.args = optimizer, args
         trained = [p for group in optimizer.param_groups for p in group["params"]]
         self.weights = list(dict.fromkeys([*agent.parameters(), *trained]))
@@ -519,9 +660,12 @@ class Swarm:
         self.pace = self.waited = 0.0  # seconds: of the last rollout and update; in `contribute`
         self.last_round = {"swarm/samples_per_second": 0.0}
         allocate_state(optimizer)
-        saved = load_checkpoint(args.resume / "checkpoint.pt").get("swarm") if args.resume else None
-        self.link = Link(args, self.named_tensors(), shared_settings(args), saved, notify)
-        self.close = self.link.close
+        saved = None  # where this peer and the others last were
+        if run.resumed:
+            saved = load_checkpoint(run.dir / "checkpoint.pt", {}, args).get("swarm")
+        with user_error("this peer cannot take part", Refusal):
+            self.link = Link(args, self.named_tensors(), shared_settings(args), saved, notify)
+        run.callback(self.link.close)
 
     def named_tensors(self) -> list[tuple[str, Tensor]]:
         """What a joining peer receives, by kind: weights, the optimiser's state, and statistics."""
@@ -542,7 +686,9 @@ class Swarm:
 
     def contribute(self, args: Args, stopped: Callable[[], object]) -> None:
         """Count a rollout, and return when the next can start: after a round, if one is due."""
-        self.args, arrived, is_in_step = args, time.monotonic(), True
+        self.args = args
+        arrived = time.monotonic()
+        is_in_step = True
         self.samples += args.num_steps * args.num_envs
         self.pace = arrived - self.announced
         while not stopped():
@@ -551,7 +697,7 @@ class Swarm:
                 is_in_step = self.catch_up(max(others).epoch)
                 break
             samples = self.samples + sum(p.samples for p in others if p.epoch == self.epoch)
-            if samples < min(args.target_batch_size, args.swarm_timesteps - self.step):
+            if samples < min(args.target_batch_size, swarm_timesteps(args) - self.step):
                 break
             if any(peer.due > time.time() + self.pace for peer in others):
                 break  # another rollout is better than waiting as long for a slow peer
@@ -578,7 +724,8 @@ class Swarm:
             self.last_round["losses/grad_norm"] = norm
         if group:  # in gradients mode too, or rounding and failed rounds would part the peers
             further = self.look_ahead()
-            if group := self.link.average(further + self.statistics, own):
+            group = self.link.average(further + self.statistics, own)
+            if group:
                 for p, mean in zip(self.weights, further, strict=True):
                     p.data.copy_(mean)
         samples = sum(plan.samples for plan in group or [own])
@@ -593,14 +740,17 @@ class Swarm:
         A mean moves only as far as one peer does, though it has n times the evidence. Momentum
         takes a lasting change 1 / (1 - β) times as far, without overshooting what has settled.
         """
-        beta = 1 - self.link.peers**-self.args.peer_power if self.args.mode == "local" else 0
+        beta = 0.0
+        if self.args.mode == "local":
+            beta = 1 - self.link.peers**-self.args.peer_power
         for velocity, start, p in zip(self.velocity, self.start, self.weights, strict=True):
             velocity.mul_(beta).add_(p.data - start.to(p))
         return [p.data + beta * v for p, v in zip(self.weights, self.velocity, strict=True)]
 
     def catch_up(self, epoch: int) -> bool:
         """Fetch the state after a missed round. The others wait, or it might never catch up."""
-        state = self.link.download()
+        with user_error("this peer cannot take part", Refusal):
+            state = self.link.download()
         if state and state.epoch >= epoch:
             self.adopt(state)
             self.begin_epoch()
@@ -623,10 +773,13 @@ class Swarm:
 
     def announce(self, playing: bool, counts: bool = True) -> None:
         """A rollout counts from its start, so that two peers do not both play the last one."""
-        samples = self.samples + playing * self.args.num_steps * self.args.num_envs
-        due = time.time() + self.pace if playing else 0.0
+        samples, due, lifetime = self.samples, 0.0, 10.0
+        if playing:
+            samples += self.args.num_steps * self.args.num_envs
+            due = time.time() + self.pace
+            lifetime += 2 * self.pace
         status = Status(self.epoch, self.step, samples, due, self.link.addresses)
-        self.link.announce(status if counts else None, lifetime=10 + playing * 2 * self.pace)
+        self.link.announce(status if counts else None, lifetime)
         self.announced = time.monotonic()
 
     def metrics(self) -> dict[str, float]:
@@ -638,7 +791,9 @@ class Swarm:
         return own | {"max_peers": self.link.max_peers, "failed_rounds": self.link.failed_rounds}
 
     def state_dict(self) -> dict[str, Any]:
-        gradients = {i: p.grad for i, p in enumerate(self.weights) if self.args.mode == "gradients"}
+        gradients = {}
+        if self.args.mode == "gradients":  # they have not been stepped on yet
+            gradients = {i: p.grad for i, p in enumerate(self.weights)}
         own = dict(epoch=self.epoch, step=self.step, samples=self.samples, gradients=gradients)
         return own | self.link.state_dict()
 
@@ -654,72 +809,56 @@ class Swarm:
 
 def train(args: Args) -> dict[str, Any]:
     """Train, evaluate, and return what is written to result.json."""
-    args, device = set_up(args)
-    with closing(make_envs(args, args.num_envs)) as envs:
-        agent, rollout = Agent(envs, args, device), Rollout(envs, args, device)
-        if args.init_from and not args.resume:
-            load_agent(args.init_from, agent, envs, args)
-        adam: Any = dict(betas=(0.9, args.adam_beta2), weight_decay=args.weight_decay, fused=True)
-        optimizer = AdamW(agent.parameters(), args.learning_rate, eps=args.adam_eps, **adam)
+    with Run(args) as run, closing(make_envs(args, args.num_envs)) as envs:
+        agent = Agent(envs, args, run.device)
+        rollout = Rollout(envs, args, run.device)
+        optimizer = AdamW(
+            agent.parameters(),
+            args.learning_rate,
+            betas=(0.9, args.adam_beta2),
+            eps=args.adam_eps,
+            weight_decay=args.weight_decay,
+            fused=True,
+        )
+        swarm = Swarm(agent, optimizer, args, run)
+        # All that is saved.
+        run.start(lambda: dict(envs=envs, agent=agent, optimizer=optimizer, swarm=swarm))
 
-        with (
-            user_error("this peer cannot take part", Refusal),
-            closing(Swarm(agent, optimizer, args)) as swarm,
-            labelled(Run(args, envs=envs, agent=agent, optimizer=optimizer, swarm=swarm)) as run,
-        ):
-            swarm.join()
-            purpose = f"training from {run.step}{swarm.link.name}"  # peers may share a --seed
-            seed_everything(args.seed, purpose)
-            obs, _ = envs.reset(seed=derive_seeds(args.seed, purpose, args.num_envs))
-            while swarm.step < args.swarm_timesteps and run.continues():
-                set_learning_rate(optimizer, args, swarm.step)
-                obs, episodes = collect_rollout(envs, obs, agent, rollout)
-                rollout.advantages, rollout.returns = estimate_advantages(agent, rollout, args)
-                metrics = update_agent(agent, optimizer, rollout, args)
-                swarm.contribute(args, stopped=lambda: run.signal)
-                so_far = f"swarm at {swarm.step}/{args.swarm_timesteps}, peers {swarm.link.peers}"
-                run.bar.set_description_str(f"{so_far}; this one", refresh=False)
-                run.advance(args.num_steps * args.num_envs, episodes)
-                run.log(metrics | swarm.metrics())
-            swarm.link.leave()
-            return run.finish(lambda: evaluate(agent, envs, args, run.dir), **swarm.result())
+        # Peers may share a --seed, but not their names.
+        seed_globals(run.seeds(1, f"generators{swarm.link.name}")[0])
+        obs, _ = envs.reset(seed=run.seeds(args.num_envs, f"environments{swarm.link.name}"))
+        if agent.obs_normalizer is not None and agent.obs_normalizer.count == 0:
+            agent.obs_normalizer.update(torch.as_tensor(obs, device=run.device))
+        swarm.join()
+        while swarm.step < swarm_timesteps(args) and run.continues():
+            if args.anneal_lr:
+                set_learning_rate(optimizer, 1 - swarm.step / swarm_timesteps(args))
+            with run.between_updates():
+                obs, episodes = collect_rollout(envs, obs, agent, rollout, args)
+            rollout.advantages, rollout.returns = estimate_advantages(agent, rollout, args)
+            metrics = update_agent(agent, optimizer, rollout, args)
+            swarm.contribute(args, stopped=lambda: run.signal)
 
-
-# ---- The algorithm ends here. The rest sets up the machine and keeps the run directory. ----
-
-SMALL_NETWORK, USEFUL_THREADS = False, 1024  # what --device auto and --num-threads go by
-WITH_WEIGHTS = "network", "normalize_obs", "shared_trunk", "clip_rewards"  # --init-from takes these
-
-
-def load_agent(directory: Path, agent: Agent, envs: Envs, args: Args) -> int:
-    """Load the policy that a saved run plays, and return the run's steps."""
-    return int(load_checkpoint(directory / "checkpoint.pt", agent=agent, envs=envs)["global_step"])
+            so_far = f"swarm at {swarm.step}/{swarm_timesteps(args)}, peers {swarm.link.peers}"
+            run.bar.set_description_str(f"{so_far}; this one", refresh=False)
+            run.advance(args.num_steps * args.num_envs, episodes)
+            metrics |= swarm.metrics()
+            run.log(metrics | {"charts/learning_rate": optimizer.param_groups[0]["lr"]})
+        swarm.link.leave()
+        return run.finish(**swarm.result())
 
 
-def shared_settings(args: Args) -> dict[str, Any]:
-    """Those on which all peers must agree."""
-    names = ["env_kwargs", "env_wrappers", "env_format", "legacy_env", "sticky_actions", "gamma"]
-    names += "life_reward", "shared_trunk"
-    names += "mode", "swarm_timesteps", "target_batch_size", "averaging_compression"
-    game = {"env_id": find_rom(args.env_id) or args.env_id, "clip_rewards": clips_rewards(args)}
-    return game | {name: getattr(args, name) for name in names}
+# ---- The algorithm ends here. The rest keeps the run directory and reads the command line. ----
+#
+# It uses `Args`, `PRESETS`, `make_envs`, `Agent`, `evaluate`, and the parts "agent" and "envs".
 
-
-def labelled(run: "Run") -> "Run":
-    """Add the mode and the batch sizes to the default name of its directory."""
-    if not ((args := run.args).resume or args.run_dir):
-        name, seed, started = run.dir.name.rsplit("__", 2)
-        label = f"{args.mode}-{args.num_envs}x{args.num_steps}-{args.target_batch_size}"
-        run.dir = run.dir.with_name(f"{name}-{label}__{seed}__{started}")
-    return run
-
-
-# ---- Run directory and command line: the same in every script ----
-
+FORMAT = 4  # of the run directory
 SOURCE = Path(__file__).read_bytes()  # as imported: people go on editing while it runs
-# These are never taken from a file. The private ones are taken from a run only to resume it.
-TYPED = {"resume", "auto_resume", "evaluate", "config", "run_dir", "device", "initial_peers"}
-PRIVATE = {"exp_name", "log_dir", "max_minutes", "track", "wandb_project_name", "wandb_entity"}
+STOPS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")]
+# A run may be someone else's. So no file gives the first of these, and only a resume the second.
+ONLY_GIVEN = {"resume", "auto_resume", "evaluate", "config", "run_dir", "device", "initial_peers"}
+PRIVATE = {"log_dir", "exp_name", "max_minutes", "capture_video"}
+PRIVATE |= {"track", "wandb_project_name", "wandb_entity"}
 PRIVATE |= {"host_maddrs", "announce_maddrs", "client_mode"}
 
 
@@ -727,172 +866,274 @@ class UserError(Exception):
     """A mistake that the user can mend. It gets a message, where a bug gets a traceback."""
 
 
+class SaveError(Exception):
+    """A file of the run could not be written."""
+
+
 @contextmanager
 def user_error(advice: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turn errors of these kinds into a `UserError` of one line."""
     try:
         yield
     except kinds as error:
-        cause = str(error)
-        if isinstance(error, ValidationError) and (fault := error.errors()[0])["loc"]:
-            cause = f"--{fault['loc'][0]}: {fault['msg']}".replace("_", "-")
-        raise UserError(f"{advice}: {' '.join(cause.split())[:400]}") from error
+        cause = " ".join(str(error).split())
+        if isinstance(error, ValidationError):
+            fault = error.errors()[0]
+            cause = fault["msg"]
+            if fault["loc"]:
+                cause = f"{as_flag(str(fault['loc'][0]))}: {cause}"
+        raise UserError(f"{advice}: {cause[:400]}") from error
 
 
-def notify(text: str, end: str = "\n") -> None:
-    try:
-        print(text, end=end, file=sys.stderr or io.StringIO(), flush=True)
-    except (OSError, ValueError):  # it is closed, or Ctrl-C has ended `tee`: go on in silence
-        sys.stderr = io.StringIO()
+def as_flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
-CONSOLE = SimpleNamespace(write=partial(notify, end=""))
-PAUSE = 0.5 if os.isatty(2) else 30  # seconds between lines of progress
-progress: Any = partial(tqdm, file=CONSOLE, mininterval=PAUSE, miniters=0, unit="step")
+def notify(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
 
 
-def set_up(args: Args) -> tuple[Args, torch.device]:
-    """Settle the settings, then tune and seed this process."""
-    if not isinstance(args, Settled):  # from Python: what differs from its default counts as typed
-        defaults = vars(Args(env_id=args.env_id)) | {"env_id": Args.env_id}
-        args = settle({name: x for name, x in vars(args).items() if x != defaults[name]})
-    name = args.device.replace("auto", "cpu" if SMALL_NETWORK else "cuda")
-    why = " (no GPU: the network is small)" if args.device == "auto" and SMALL_NETWORK else ""
-    try:
+# -- The machine, and seeds --
+
+
+def choose_device(args: Args) -> torch.device:
+    name = args.device
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    with user_error(
+        f"--device {name} does not work; use --device cpu or see the README", Exception
+    ):
         torch.ones(1, device=name).add(1).item()  # a GPU can be there, and still lack kernels
-    except Exception as error:
-        name, why = "cpu", f" (no GPU: {str(error).splitlines()[0]}; see the README)"
-        if args.device != "auto":
-            raise UserError(f"--device {args.device} does not work; use cpu{why}") from error
-    device, cores = torch.device(name), min(torch.get_num_threads(), joblib.cpu_count())
-    torch.set_num_threads(threads := args.num_threads or min(cores, USEFUL_THREADS))
-    notify(f"device {name}, precision {precision(args, device)}, threads {threads}{why}")
-    if platform.libc_ver()[0] == "glibc":  # keep freed activations, or the kernel zeroes them anew
-        ctypes.CDLL(None).mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD
-        ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
-    if args.capture_video and args.eval_episodes:  # fail now, not at the end
-        adapters.check_drawing(make_envs(args, 1, evaluation=True))
-    seed_everything(args.seed, "set-up")
-    return args, device
+    return torch.device(name)
 
 
-def precision(args: Args, device: torch.device) -> str:
-    """A CPU without bfloat16 instructions emulates them slowly, and a GPU has time to spare."""
-    native = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
-    best = "bfloat16" if native else "float32"
-    return str(getattr(args, "precision", "float32")).replace("auto", best)
-
-
-def seed_everything(seed: int, purpose: str) -> None:
-    adapters.seed_globals(seed, purpose)
-    torch.manual_seed(derive_seeds(seed, f"torch for {purpose}", 1)[0])
+def describe_machine(args: Args, device: torch.device) -> dict[str, Any]:
+    precision = str(network_dtype(args, device)).removeprefix("torch.")
+    return {"device": str(device), "precision": precision, "ranks": 1}
 
 
 @contextmanager
-def examination(
-    envs: Envs, args: Args, directory: Path | None, purpose: str = "evaluation"
-) -> Iterator[adapters.Exam]:
-    """Episodes on seeds for this purpose alone. The global generators then go on as they were."""
-    gpus = range(torch.cuda.device_count() * torch.cuda.is_initialized())
-    with torch.random.fork_rng(gpus), adapters.fork_globals():
-        seed_everything(args.seed, purpose)
-        with closing(make_envs(args, 1, evaluation=True)) as own:
-            yield adapters.Exam(own, envs, args, purpose, directory, progress)
+def set_up(args: Args) -> Iterator[torch.device]:
+    """Choose the device and the threads, and seed the generators. None of it outlasts the block."""
+    device = choose_device(args)
+    threads_before = torch.get_num_threads()
+    threads = args.num_threads or min(threads_before, joblib.cpu_count())
+    precision = describe_machine(args, device)["precision"]
+    notify(f"device {device}, precision {precision}, threads {threads}")
+    with ExitStack() as undo:
+        undo.callback(torch.set_num_threads, threads_before)
+        torch.set_num_threads(threads)
+        undo.enter_context(torch.accelerator.device_index(device.index))
+        undo.enter_context(seeded(derive_seeds(args.seed, "set-up", 1)[0]))
+        if args.capture_video and args.eval_episodes:  # fail now, and not at the end
+            with closing(make_envs(args, 1, evaluation=True)) as envs:
+                envs.reset(seed=[0])
+                with user_error("--capture-video cannot draw; see docs/runs.md", Exception):
+                    envs.render()
+        yield device
+
+
+def keep_freed_memory() -> None:
+    """Or the kernel zeroes each update's activations anew. It lasts as long as the process."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD
+        ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
+
+
+def derive_seeds(seed: int, purpose: str, count: int) -> list[int]:
+    """Seeds for one purpose. With `seed + i`, runs 1 and 2 would share all but one of theirs."""
+    sequence = np.random.SeedSequence(seed, spawn_key=tuple(purpose.encode()))
+    return [int(word) >> 1 for word in sequence.generate_state(count)]  # fits a signed 32-bit int
+
+
+def seed_globals(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the global generators. Afterwards they go on as if nothing had been drawn."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(gpus):
+        seed_globals(seed)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
+# -- The run --
 
 
 class Run(ExitStack):
-    """A run's directory, step count and logs. `parts` have `state_dict` and `load_state_dict`."""
+    """A run's step count, logs and checkpoints. Leaving it closes all that it has opened."""
 
-    def __init__(self, args: Args, **parts: Any) -> None:
+    def __init__(self, args: Args) -> None:
         super().__init__()
-        game, now = re.sub(r"[^\w.-]", "-", args.env_id), f"{datetime.now():%Y%m%d-%H%M%S-%f}"
-        new = args.log_dir / f"{game}__{args.exp_name}__{args.seed}__{now}"
-        self.args, self.parts, self.dir = args, parts, args.resume or args.run_dir or new
-        self.step = self.first_step = self.signal = 0
-        self.mid_update = self.cut_short = self.recorded = self.is_done = False
-        self.returns, self.saved_at = deque[float](maxlen=100), -math.inf
-        self.result: dict[str, Any] = {}  # of a resumed run that had finished
-        self.history = [describe(args, parts["envs"], parts["agent"].device)]
-        states_of(parts)  # find out now, and not in hours, if one cannot be saved
-        scheduled = [part.optimizer for part in parts.values() if isinstance(part, LRScheduler)]
-        for optimizer in (part for part in parts.values() if isinstance(part, Optimizer)):
-            optimizer.register_step_pre_hook(lambda *_: setattr(self, "mid_update", True))
-            for group in optimizer.param_groups if optimizer not in scheduled else ():
-                group["lr_ratio"] = group["lr"] / args.learning_rate
-        with user_error('--track needs: pip install ".[track]"', ImportError):
-            self.wandb: Any = args.track and import_module("wandb")
+        self.args = args
+        self.resumed = run_to_resume(vars(args))
+        task = re.sub(r"[^\w.-]", "-", args.env_id)
+        label = f"{args.exp_name}-{args.mode}-{args.num_envs}x{args.num_steps}"
+        label += f"-{args.target_batch_size}"
+        name = f"{task}__{label}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
+        # These are looked up now, because a simulator may change the working directory.
+        self.place = (self.resumed or args.run_dir or args.log_dir / name).absolute()
+        self.init_from = args.init_from.absolute() if args.init_from else None
+        self.files = hash_named_files(args)
+
+        self.step = self.first_step = 0
+        self.signal = 0  # the number of the one that asked the run to stop
+        self.returns: deque[float] = deque(maxlen=100)
+        self.history: list[dict[str, Any]] = []  # each invocation that has trained the run
+        self.old_result: dict[str, Any] = {}  # of a resumed run that had finished
+        self.is_done = self.is_cut_short = self.is_recorded = False
+        self.saved_at = -math.inf
+        self.wandb: Any = None
+        if args.track:
+            with user_error('--track needs: pip install ".[track]"', ImportError):
+                self.wandb = importlib.import_module("wandb")
 
     def __enter__(self) -> Self:
-        with user_error(f"cannot write to {self.dir}; change --run-dir or --log-dir", OSError):
-            self.dir.mkdir(parents=True, exist_ok=True)
-            (self.dir / "run.lock").touch()
-        with ExitStack() as undo:
-            undo.push(self)
-            # Some clusters' file systems have no locks, and a marker would outlive a killed job.
-            with suppress(OSError), user_error(f"{self.dir} is in use", Timeout):
-                self.enter_context(FileLock(self.dir / "run.lock", 0, fallback_to_soft=False))
-            self.stops = self.enter_context(catch_stops(self))
-            self.load() if self.args.resume else self.begin()
-            undo.pop_all()
-        notify(f"run directory: {self.dir}")
-        self.bar = self.enter_context(progress(initial=self.step, total=self.args.total_timesteps))
-        seed_everything(self.args.seed, f"training from {self.step}")
-        self.started = time.perf_counter()
+        self.device = self.enter_context(set_up(self.args))
         return self
 
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        """Save the last whole update on the way out, unless its numbers are to blame."""
-        crashed = isinstance(error, Exception) and not isinstance(error, FloatingPointError)
-        if crashed and self.step > self.first_step and not self.mid_update:
-            with suppress(Exception):  # the first error is the one to show
-                self.save()
-        super().__exit__(kind, error, traceback)
+    @property
+    def dir(self) -> Path:
+        return self.place.resolve()
 
-    def begin(self) -> None:
-        held = set(os.listdir(self.dir))
-        foreign = "config.json" in held and "run.json" not in held
-        if foreign or held & {"checkpoint.pt", "result.json"}:
-            raise UserError(f"--run-dir {self.dir} already holds a run; go on with --resume")
-        self.record(self.dir)
-        self.save()
+    def start(self, parts: Callable[[], dict[str, Any]]) -> None:
+        """Begin the run, or load it. `parts` names all that a checkpoint holds.
 
-    def load(self) -> None:
-        history, changes = compare_with_saved(self.dir, self.args, self.parts["envs"])
-        for name in changes.intersection(getattr(self.parts.get("replay"), "depends_on", ())):
-            raise UserError(f"its replay is from another {name}; start a new run with --init-from")
-        saved = load_checkpoint(self.dir / "checkpoint.pt", **self.parts)
-        self.step = self.first_step = saved["global_step"]
-        self.history = [*history, self.history[0] | {"first_step": self.step}]
-        self.returns.extend(saved["recent_returns"])
-        result = read_json(self.dir / "result.json", missing_ok=True)
-        result.setdefault("finished", self.step >= self.args.total_timesteps)  # format 1 lacks it
-        if result["finished"] and result.get("steps") == self.step:
-            self.result, self.is_done = result, changes <= {"code", "script"}
+        A part is a tensor, or has `state_dict` and `load_state_dict`. They are asked for at each
+        save, so the loop may replace one.
+        """
+        self.parts = parts
+        self.signals = self.enter_context(ExitStack())
+        for stop in STOPS:
+            # Only the main thread can catch one, and under nohup a hang-up stays ignored.
+            is_ignored = stop.name == "SIGHUP" and signal.getsignal(stop) == signal.SIG_IGN
+            if threading.current_thread() is threading.main_thread() and not is_ignored:
+                handler = signal.signal(stop, self.note_signal)
+                self.signals.callback(signal.signal, stop, handler or signal.SIG_DFL)
+        self.open()
+        self.first_step = self.step
+        seed_globals(self.seeds(1, "generators")[0])
+        self.started = time.perf_counter()
+
+    def note_signal(self, number: int, _frame: object) -> None:
+        self.signal = number
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a second Ctrl-C does not wait
+
+    def seeds(self, count: int, purpose: str = "environments") -> list[int]:
+        """They differ after each resume, so that no episode is played twice."""
+        return derive_seeds(self.args.seed, f"{purpose} from {self.step}", count)
+
+    def open(self) -> None:
+        parts = self.parts()
+        invocation = describe_invocation(self.args, self.device, parts["envs"], self.files)
+        if self.init_from and not self.resumed:
+            load_agent(self.init_from, parts["agent"], parts["envs"], self.args, strict=False)
+        self.hold_directory()
+        if self.resumed:
+            self.load(invocation)
+        else:
+            held = set(os.listdir(self.dir))
+            is_foreign = "config.json" in held and "run.json" not in held
+            if is_foreign or "checkpoint.pt" in held or "result.json" in held:
+                raise UserError(f"--run-dir {self.dir} already holds a run; go on with --resume")
+        self.history.append(invocation | {"first_step": self.step})
+        notify(f"run directory: {self.dir}")
+        self.bar = progress(initial=self.step, total=self.args.total_timesteps, unit="step")
+        self.enter_context(self.bar)
+
+    def hold_directory(self) -> None:
+        """Make it, and lock it against a second process."""
+        with user_error(f"cannot write to {self.dir}; change --run-dir or --log-dir", OSError):
+            if not self.dir.exists():
+                self.dir.mkdir(parents=True)
+                self.enter_context(self.removed_after_mistake(self.dir))
+            (self.dir / "run.lock").touch()
+        try:
+            self.enter_context(FileLock(self.dir / "run.lock", timeout=0, fallback_to_soft=False))
+        except Timeout as error:
+            raise UserError(f"{self.dir} is in use") from error
+        except OSError:
+            pass  # some clusters' file systems have no locks
+        if Path("/proc/self/fd").is_dir():  # Linux has a name for it that survives a renaming
+            handle = os.open(self.dir, os.O_RDONLY)
+            self.callback(os.close, handle)
+            self.place = Path(f"/proc/self/fd/{handle}")
+
+    @contextmanager
+    def removed_after_mistake(self, directory: Path) -> Iterator[None]:
+        """Some mistakes show only at the first step. They leave no new directory behind."""
+        try:
+            yield
+        except (UserError, gym.error.Error):
+            if self.step == 0:
+                shutil.rmtree(directory, ignore_errors=True)
+            raise
+
+    def load(self, invocation: dict[str, Any]) -> None:
+        checkpoint = load_checkpoint(self.dir / "checkpoint.pt", self.parts(), self.args)
+        self.step = checkpoint["global_step"]
+        self.returns.extend(checkpoint["recent_returns"])
+        self.history, result = read_records(self.dir)
+        has_new_settings = notice_changes(self.dir, invocation)
+        if result.get("finished") and result["steps"] == self.step:
+            self.old_result = result
+            self.is_done = not has_new_settings  # it may have ended before its last step
 
     def continues(self) -> bool:
         """Whether to go on training. Writes a checkpoint when one is due."""
         now = time.perf_counter()
-        if self.step > self.first_step and now - self.saved_at >= 60 * self.args.checkpoint_minutes:
+        is_due = now - self.saved_at >= 60 * self.args.checkpoint_minutes
+        # A resume changes no file until it has learned something.
+        if is_due and (self.step > self.first_step or not self.resumed):
             self.save()
         has_work = self.step < self.args.total_timesteps and not self.is_done
-        out_of_time = now - self.started >= 60 * (self.args.max_minutes or math.inf)
-        self.cut_short = has_work and (out_of_time or bool(self.signal))
-        return has_work and not self.cut_short
+        is_out_of_time = now - self.started >= 60 * (self.args.max_minutes or math.inf)
+        self.is_cut_short = has_work and (is_out_of_time or self.signal != 0)
+        return has_work and not self.is_cut_short
+
+    @contextmanager
+    def between_updates(self) -> Iterator[None]:
+        """The parts are whole in this block, so an error in it saves them on the way out."""
+        try:
+            yield
+        except FloatingPointError:
+            raise  # the last checkpoint is from before the bad numbers
+        except Exception:
+            if self.step > self.first_step:
+                with suppress(Exception):  # the first error is the one to show
+                    self.save()
+            raise
 
     def advance(self, steps: int, episodes: list[Episode]) -> None:
         """Count the steps of a whole update, and log the episodes that they ended."""
-        self.step, self.mid_update = self.step + steps, False
-        for episode in episodes:
-            self.write(episode.scalars(), self.first_step + episode.step)
+        before = self.step
+        self.step += steps
+        for number, episode in enumerate(episodes, start=1):
+            scalars = {f"info/{key}": value for key, value in episode.numbers().items()}
+            scalars["charts/episodic_return"] = episode.score
+            scalars["charts/episodic_length"] = episode.length
+            # They are spread over the steps, because TensorBoard shows only one point a step.
+            self.write(scalars, before + number * steps // len(episodes))
             self.returns.append(episode.score)
+        if episodes:
             self.bar.set_postfix_str(f"return {fmean(self.returns):.1f}", refresh=False)
-        self.bar.update(steps)
+        try:
+            self.bar.update(steps)
+        except OSError:  # standard error has closed
+            self.signal = self.signal or signal.SIGTERM
 
     def log(self, scalars: dict[str, float]) -> None:
-        if not math.isfinite(scalars.get("losses/loss", 0)):
-            raise FloatingPointError(f"non-finite loss at step {self.step}")
         rate = (self.step - self.first_step) / (time.perf_counter() - self.started)
-        learning_rate = self.parts["optimizer"].param_groups[0]["lr"]
-        self.write({"charts/SPS": rate, "charts/learning_rate": learning_rate} | scalars, self.step)
+        self.write(scalars | {"charts/SPS": rate}, self.step)
 
     def write(self, scalars: dict[str, float], step: int) -> None:
         for tag, value in scalars.items():
@@ -901,282 +1142,601 @@ class Run(ExitStack):
             self.wandb.log(scalars | {"global_step": step})
 
     @cached_property
-    def writer(self) -> SummaryWriter:
-        shown = adapters.without_secrets(self.history[-1]["settings"])
-        if self.wandb:  # it would upload the command and its output, which may hold a secret
-            options = dict(x_disable_meta=True, console="off", run_name=self.dir.name)
-            first = next(call for call in self.history if "time" in call)
-            birth = json.dumps({key: x for key, x in first.items() if key != "settings"})
-            options["run_id"] = sha256(birth.encode()).hexdigest()[:16]
-            place = self.args.wandb_entity, self.args.wandb_project_name
-            with user_error("--track cannot start; see `wandb login`", self.wandb.Error):
-                self.enter_context(self.wandb.init(*place, resume="allow", settings=options))
-            self.wandb.config.update(shown, allow_val_change=True)
-            self.wandb.define_metric("*", step_metric="global_step")
+    def writer(self) -> Any:
+        """TensorBoard's `SummaryWriter`. It is opened at its first use, and W&B with it."""
+        # With this module, TensorBoard does without TensorFlow, which crashes beside triton.
+        sys.modules.setdefault("tensorboard.compat.notf", ModuleType("notf"))
+        from torch.utils.tensorboard import SummaryWriter
+
+        settings = without_free_text(self.history[-1]["settings"])
+        if self.wandb:
+            self.start_tracking(settings)
         while any(self.dir.glob(f"events.out.tfevents.{int(time.time())}.*")):
             time.sleep(0.05)  # files are read in the order of the seconds in their names
         # purge_step hides what a killed run logged after its last checkpoint.
-        writer = SummaryWriter(self.dir, purge_step=self.first_step + 1, max_queue=1000)
-        writer.add_text("hyperparameters", f"```\n{json.dumps(shown, indent=2)}\n```", self.step)
-        self.callback(writer.close)
-        return writer
+        writer = SummaryWriter(self.place, purge_step=self.first_step + 1, max_queue=1000)
+        writer.add_text("hyperparameters", f"```\n{json.dumps(settings, indent=2)}\n```", self.step)
+        return self.enter_context(writer)
+
+    def start_tracking(self, settings: dict[str, Any]) -> None:
+        """W&B gets neither the command nor its output, since they hold --env-kwargs in full."""
+        first = next(invocation for invocation in self.history if "time" in invocation)
+        origin = json.dumps({key: value for key, value in first.items() if key != "settings"})
+        with user_error("--track cannot start; see `wandb login`", self.wandb.Error):
+            tracked = self.wandb.init(
+                entity=self.args.wandb_entity,
+                project=self.args.wandb_project_name,
+                name=self.dir.name,
+                id=sha256(origin.encode()).hexdigest()[:16],  # the same after a resume
+                resume="allow",
+                settings={"x_disable_meta": True, "console": "off"},
+            )
+        self.enter_context(tracked)
+        self.wandb.config.update(settings, allow_val_change=True)
+        self.wandb.define_metric("*", step_metric="global_step")
 
     def save(self) -> None:
-        self.writer.flush()
-        save_checkpoint(self.dir / "checkpoint.pt", self.step, [*self.returns], **self.parts)
-        if not self.recorded:  # a resume changes nothing until it has something to save
+        parts = self.parts()
+        if not self.resumed and not self.is_recorded:
+            self.record(self.dir)  # first, so that no checkpoint is without its settings
+        save_checkpoint(self.dir / "checkpoint.pt", parts, self.step, list(self.returns))
+        if not self.is_recorded or not (self.dir / "config.json").exists():
             self.record(self.dir)
         if self.args.keep_checkpoints:
-            self.record(kept := self.dir / "checkpoints" / str(self.step))
-            agent, envs = self.parts["agent"], self.parts["envs"]
-            save_checkpoint(kept / "checkpoint.pt", self.step, [], agent=agent, envs=envs)
+            kept = self.dir / "checkpoints" / str(self.step)
+            self.record(kept)
+            policy = {"agent": parts["agent"], "envs": parts["envs"]}
+            save_checkpoint(kept / "checkpoint.pt", policy, self.step, [])
+        self.writer.flush()
         self.saved_at = time.perf_counter()
 
     def record(self, directory: Path) -> None:
         """Write down what trains the run now. An earlier, other script keeps its text."""
         write_json(directory / "run.json", {"invocations": self.history})
-        if (script := directory / "script.py").exists() and (old := script.read_bytes()) != SOURCE:
-            script.replace(script.with_stem(f"script-{sha256(old).hexdigest()[:8]}"))
-        write_whole(script, lambda file: file.write(SOURCE))
-        write_json(directory / "config.json", self.history[-1]["settings"])
+        script = directory / "script.py"
+        if script.exists() and script.read_bytes() != SOURCE:
+            script.replace(directory / f"script-{hash_file(script)[:8]}.py")
+        with writing(script) as file:
+            file.write(SOURCE)
+        settings = self.history[-1]["settings"]
+        write_json(directory / "config.json", {"format_version": FORMAT} | settings)
         (directory / "result.json").unlink(missing_ok=True)
-        self.recorded = True
+        self.is_recorded = True
 
-    def finish(self, evaluate: Callable[[], list[Outcome]], **known: Any) -> dict[str, Any]:
-        """Save; then exit if a signal asked for it, or evaluate and return the result."""
-        if self.result and self.step == self.first_step and not self.cut_short:
+    def finish(self, **more: Any) -> dict[str, Any]:
+        """Save. Then exit if a signal asked for it, or evaluate and return the result."""
+        if self.old_result and self.step == self.first_step and not self.is_cut_short:
             notify("this run has finished; --evaluate plays it, and more steps extend it")
-            return self.result
-        known["seconds"], known["run_dir"] = time.perf_counter() - self.started, str(self.dir)
-        known["steps_per_second"] = (self.step - self.first_step) / known["seconds"] or None
-        known["train_return_mean"] = fmean(self.returns) if self.returns else None
+            return self.old_result
+        seconds = time.perf_counter() - self.started
+        training = more | {
+            "seconds": seconds,
+            "steps_per_second": (self.step - self.first_step) / seconds or None,
+            "train_return_mean": fmean(self.returns) if self.returns else None,
+            "run_dir": str(self.dir),
+        }
         self.save()
-        write_json(self.dir / "result.json", make_result(self.step, [], **known, finished=False))
-        for part in self.bar, self.stops, self.parts["envs"]:  # a simulator may allow one instance
-            part.close()
+        unfinished = make_result(self.step, []) | training | {"finished": False}
+        write_json(self.dir / "result.json", unfinished)
+        self.bar.close()
+        self.signals.close()
         if self.signal:
-            script = ["python", sys.argv[0]] if sys.argv[0].endswith(".py") else sys.argv[:1]
-            command = shlex.join([*script, "--resume", str(self.dir)])
-            notify(f"stopped at step {self.step}; go on with: {command}")
+            notify(f"stopped at step {self.step}; go on with: {resume_command(self.dir)}")
             sys.exit(128 + self.signal)
-        result = make_result(self.step, evaluate(), **known, finished=not self.cut_short)
+
+        self.parts()["envs"].close()  # a simulator may allow only one instance
+        result = make_result(self.step, [])
+        if self.args.eval_episodes:
+            with closing(make_envs(self.args, 1, evaluation=True)) as envs:
+                result = examine(self.dir, self.parts()["agent"], envs, self.args)
+            for name in "return_mean", "return_std", "length_mean":
+                self.write({f"eval/{name}": result[f"eval_{name}"]}, self.step)
+        result |= training | {"finished": not self.is_cut_short, "run_dir": str(self.dir)}
         write_json(self.dir / "result.json", result)
-        names = ("return_mean", "return_std", "length_mean") if result["eval_episodes"] else ()
-        self.write({f"eval/{name}": result[f"eval_{name}"] for name in names}, self.step)
         return result
 
 
-def catch_stops(run: Any) -> ExitStack:
-    """Until the stack is closed, a stop signal only sets `run.signal`."""
-
-    def note(number: int, _frame: object) -> None:
-        run.signal = number
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # a second Ctrl-C does not wait
-
-    stack = ExitStack()
-    for stop in adapters.STOPS if threading.current_thread() is threading.main_thread() else ():
-        if stop.name != "SIGHUP" or signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
-            stack.callback(signal.signal, stop, signal.signal(stop, note) or signal.SIG_DFL)
-    return stack
+def progress(items: Any = None, **settings: Any) -> Any:
+    """A progress bar, which writes seldom when it goes to a file."""
+    return tqdm(items, mininterval=0.5 if sys.stderr.isatty() else 30, miniters=0, **settings)
 
 
-def describe(args: Args, envs: Envs, device: torch.device) -> dict[str, Any]:
-    """What makes a run what it is, for run.json."""
-    settings = json.loads(json.dumps(asdict(args), default=os.fspath))
-    task = {name: x for name, x in settings.items() if name not in TYPED | PRIVATE}
-    when = dict(command=shlex.join(sys.argv), time=datetime.now().astimezone().isoformat())
-    where = dict(first_step=0, device=str(device), precision=precision(args, device), ranks=1)
-    what = dict(script=Path(__file__).name, script_sha256=sha256(SOURCE).hexdigest())
-    return when | where | what | {"settings": settings} | adapters.identify(envs, task, __file__)
+def resume_command(directory: Path) -> str:
+    if __name__ != "__main__":
+        return f"train(Args(resume={str(directory)!r}))"
+    return shlex.join(["python", sys.argv[0], "--resume", str(directory)])
 
 
-def compare_with_saved(directory: Path, args: Args, envs: Envs) -> tuple[list[Any], set[str]]:
-    """Say how today differs from a saved run. Returns its history, and what has changed."""
-    config, now = directory / "config.json", describe(args, envs, torch.device("cpu"))
-    history = read_json(directory / "run.json", missing_ok=True).get("invocations") or [{}]
-    history[-1].setdefault("settings", read_json(config))  # before format 3 it had none
-    saved = {"settings": read_config(config, "resume" if args.resume else "evaluate")}
-    changes = adapters.differences(history[-1] | saved, now, directory)
-    for change in changes.values():
-        notify(f"notice: {change}")
-    return history, set(changes)
+# -- Checkpoints --
+
+
+def save_checkpoint(path: Path, parts: dict[str, Any], step: int, returns: list[float]) -> None:
+    if not all(weights.isfinite().all() for weights in parts["agent"].parameters()):
+        raise FloatingPointError(f"non-finite weights at step {step}")
+    header = {"format_version": FORMAT, "global_step": step, "recent_returns": returns}
+    checkpoint = header | get_states(parts)
+    with writing(path) as file:
+        torch.save(checkpoint, file)
+
+
+def get_states(parts: dict[str, Any]) -> dict[str, Any]:
+    states = {}
+    for name, part in parts.items():
+        state: Any = part if isinstance(part, Tensor) else part.state_dict()
+        if isinstance(part, Optimizer):  # it may train a weight that no other part holds
+            state["weights"] = trained_weights(part)
+        states[name] = as_plain(state, name)
+    return states
+
+
+def as_plain(value: Any, part: str) -> Any:
+    """`value` on the CPU. What `torch.load(weights_only=True)` could not read is refused."""
+    if isinstance(value, Tensor):
+        return value.detach().cpu()
+    if isinstance(value, dict):
+        return {as_plain(key, part): as_plain(inner, part) for key, inner in value.items()}
+    if type(value) in (list, tuple, set):
+        return type(value)(as_plain(inner, part) for inner in value)
+    if value is None or type(value) in (bool, int, float, str, bytes):
+        return value
+    raise UserError(f"cannot save {part}: {type(value)} is no tensor or plain Python value")
+
+
+def trained_weights(optimizer: Optimizer) -> list[Tensor]:
+    return [weights for group in optimizer.param_groups for weights in group["params"]]
+
+
+def load_checkpoint(
+    path: Path, parts: dict[str, Any], args: Args, strict: bool = True
+) -> dict[str, Any]:
+    """Load `parts`, each of which refuses a state that does not fit it. Returns the checkpoint."""
+    with user_error(f"cannot load {path}", Exception):
+        checkpoint: dict[str, Any] = torch.load(path, "cpu", weights_only=True)
+        if checkpoint["format_version"] > FORMAT:
+            raise ValueError("it is from a later release")
+        if checkpoint["format_version"] < FORMAT:
+            checkpoint = older_formats().upgrade_checkpoint(checkpoint, path, parts, args)
+        for name in parts:
+            if name not in checkpoint:
+                raise ValueError(f"it holds no {name}; --evaluate and --init-from need none")
+        set_states(parts, checkpoint, strict)
+    return checkpoint
+
+
+def set_states(parts: dict[str, Any], states: dict[str, Any], strict: bool = True) -> None:
+    for name, part in parts.items():
+        if name == "envs":
+            part.load_state_dict(states[name], strict)
+        elif isinstance(part, Tensor):
+            part.detach().copy_(states[name])
+        elif isinstance(part, Optimizer):  # the saved weights and moments, under today's settings
+            for weights, saved in zip(trained_weights(part), states[name]["weights"], strict=True):
+                weights.detach().copy_(saved)
+            part.load_state_dict(part.state_dict() | {"state": states[name]["state"]})
+        else:
+            part.load_state_dict(states[name])
+    for part in parts.values():
+        if isinstance(part, LRScheduler):  # it goes on from the rate that it had reached
+            for group, rate in zip(part.optimizer.param_groups, part.get_last_lr(), strict=True):
+                group["lr"] = rate
+
+
+def load_agent(
+    directory: Path, agent: Agent, envs: Envs, args: Args, strict: bool = True
+) -> dict[str, Any]:
+    """Load the policy that a saved run plays. Unless `strict`, the spaces may have changed."""
+    parts = {"envs": envs, "agent": agent}
+    return load_checkpoint(directory / "checkpoint.pt", parts, args, strict)
+
+
+def older_formats() -> Any:
+    with user_error("a run of an earlier release needs the plainrl package", ImportError):
+        return importlib.import_module("plainrl.formats")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[IO[bytes]]:
+    """Whenever the process dies or the disk fills, `path` is the old file or the new one."""
+    temporary = path.with_suffix(".tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(temporary, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    except (OSError, RuntimeError) as error:  # torch.save wraps the first in the second
+        temporary.unlink(missing_ok=True)
+        cause = error if isinstance(error, OSError) else error.__context__ or error
+        raise SaveError(f"cannot write {path}, and the last one stays: {cause}") from error
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    with writing(path) as file:
+        file.write(f"{json.dumps(content, indent=2)}\n".encode())
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with user_error(f"cannot read {path} as a JSON object", Exception):
+        return {**json.loads(path.read_bytes())}
+
+
+# -- Evaluating a saved run --
 
 
 def evaluate_saved(directory: Path, args: Args) -> dict[str, Any]:
     """Play the policy of a saved run, and return the result."""
-    args, device = set_up(args)
-    with closing(make_envs(args, 1)) as envs:
-        compare_with_saved(directory, args, envs)
-        agent = Agent(envs, args, device)
-    step = load_agent(directory, agent, envs, args)
-    return make_result(step, evaluate(agent, envs, args, directory))
+    directory, files = Path(directory).absolute(), hash_named_files(args)
+    with set_up(args) as device, closing(make_envs(args, 1, evaluation=True)) as envs:
+        notice_changes(directory, describe_invocation(args, device, envs, files))
+        return examine(directory, Agent(envs, args, device), envs, args)
 
 
-def make_result(step: int, outcomes: list[Outcome], **known: Any) -> dict[str, Any]:
-    packages = "torch", "numpy", "gymnasium", "ale_py", "mujoco", "mpi4py", "hivemind"
-    versions = {name.replace("_", "-"): version(name) for name in packages if name in sys.modules}
-    known["versions"] = {"python": platform.python_version()} | versions
-    usual = dict(steps=step, seconds=None, steps_per_second=None, finished=True)
-    return usual | adapters.summarise(outcomes) | known
-
-
-def write_whole(path: Path, write: Callable[[IO[bytes]], object]) -> None:
-    """Whenever the process dies or the disk fills, `path` is the old file or the new one."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+def examine(directory: Path, agent: Agent, envs: Any, args: Args) -> dict[str, Any]:
+    checkpoint = load_agent(directory, agent, envs, args)
     with ExitStack() as stack:
-        stack.callback(path.with_suffix(".tmp").unlink, missing_ok=True)
-        with open(path.with_suffix(".tmp"), "wb") as file:
-            write(file)
-            file.flush()
-            os.fsync(file.fileno())
-        path.with_suffix(".tmp").replace(path)
+        if args.capture_video and args.eval_episodes:
+            envs = stack.enter_context(closing(Filmed(envs, directory / "videos")))
+        episodes = evaluate(agent, envs, args)
+    result = make_result(checkpoint["global_step"], episodes)
+    if result["eval_episodes_cut"]:
+        notify(f"notice: --eval-max-steps cut off {result['eval_episodes_cut']} episodes")
+    if is_far_below(result["eval_returns"], checkpoint["recent_returns"]):
+        notify(
+            f"notice: it scores {result['eval_return_mean']:.4g}, far below the "
+            f"{fmean(checkpoint['recent_returns']):.4g} of its last training episodes. It may need "
+            "the randomness that it trained with (--eval-actions sampled), its last updates may "
+            "have harmed it, or this task may differ: in its keywords, or in an unseeded draw."
+        )
+    return result
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    write_whole(path, lambda file: file.write(f"{json.dumps(content, indent=2)}\n".encode()))
+def is_far_below(scores: list[float], training: list[float]) -> bool:
+    """By a fifth, and by more than four standard errors."""
+    if not scores or len(training) < 5:
+        return False
+    error = np.std(training) * math.sqrt(1 / len(scores) + 1 / len(training))
+    return bool(fmean(training) - fmean(scores) > max(4 * error, 0.2 * abs(fmean(training))))
 
 
-def read_json(path: Path, missing_ok: bool = False) -> dict[str, Any]:
-    with user_error(f"cannot read {path} as a JSON object", Exception):
-        return {} if missing_ok and not path.exists() else {**json.loads(path.read_bytes())}
+def make_result(step: int, episodes: list[Episode]) -> dict[str, Any]:
+    returns = [episode.score for episode in episodes]
+    result = {
+        "steps": step,
+        "seconds": None,
+        "steps_per_second": None,
+        "finished": True,
+        "eval_return_mean": fmean(returns) if episodes else None,
+        "eval_return_std": float(np.std(returns)) if episodes else None,
+        "eval_length_mean": fmean(episode.length for episode in episodes) if episodes else None,
+        "eval_episodes": len(episodes),
+        "eval_episodes_cut": sum(not episode.ended for episode in episodes),
+        "eval_returns": returns,
+    }
+    infos = [episode.numbers() for episode in episodes]
+    for key in sorted({key for info in infos for key in info}):
+        result[f"info/{key}"] = fmean(info[key] for info in infos if key in info)
+    versions = {"python": platform.python_version()}
+    for package in "torch", "numpy", "gymnasium", "ale_py", "hivemind":
+        if package in sys.modules:
+            versions[package.replace("_", "-")] = version(package)
+    return result | {"versions": versions}
 
 
-def states_of(parts: dict[str, Any]) -> dict[str, Any]:
-    """The parts' states, on the CPU. One that `weights_only=True` could not load is refused."""
+class Filmed(VectorWrapper[Array, Array, Array]):
+    """Saves the first episode as a video in `folder`."""
 
-    def plain(x: Any, name: str) -> Any:
-        if isinstance(x, dict):
-            return {plain(key, name): plain(value, name) for key, value in x.items()}
-        if type(x) in (list, tuple, set):
-            return type(x)(plain(value, name) for value in x)
-        if not isinstance(x, Tensor | None) and type(x) not in (bool, int, float, str, bytes):
-            raise UserError(f"cannot save {name}: {type(x)} is no tensor or plain Python value")
-        return x.cpu() if isinstance(x, Tensor) else x
+    def __init__(self, envs: Envs, folder: Path) -> None:
+        import imageio.v2 as imageio  # slow to import, and seldom needed
 
-    return {name: plain(part.state_dict(), name) for name, part in parts.items()}
+        super().__init__(envs)
+        self.time_limit, self.resets = envs.time_limit, 0
+        path = folder / f"{datetime.now():%Y%m%d-%H%M%S-%f}.mp4"
+        with user_error(f"--capture-video cannot write {path}", OSError):
+            folder.mkdir(exist_ok=True)
+            path.touch()
+        self.video = imageio.get_writer(path, fps=envs.metadata["render_fps"], macro_block_size=2)
 
+    def reset(self, **options: Any) -> Any:
+        self.resets += 1
+        return self.film(self.env.reset(**options))
 
-def save_checkpoint(path: Path, step: int, returns: list[float], **parts: Any) -> None:
-    if not all(weights.isfinite().all() for weights in parts["agent"].parameters()):
-        raise FloatingPointError(f"non-finite weights at step {step}")
-    header = {"format_version": 3, "global_step": step, "recent_returns": returns}
-    write_whole(path, partial(torch.save, header | states_of(parts)))
+    def step(self, actions: Array) -> Any:
+        return self.film(self.env.step(actions))
 
+    def film(self, outcome: Any) -> Any:
+        if self.resets == 1:
+            frames: Any = self.env.render()
+            self.video.append_data(frames[0])
+        return outcome
 
-def load_checkpoint(path: Path, **parts: Any) -> dict[str, Any]:
-    """Load `parts`, and return the whole checkpoint."""
-    with user_error(f"cannot load {path}; use the script.py and settings that wrote it", Exception):
-        saved = {"envs": {}} | torch.load(path, "cpu", weights_only=True, mmap=True)
-        if saved["format_version"] > 3:
-            raise ValueError(f"its format is {saved['format_version']}")
-        if missing := ", ".join(name for name in parts if name not in saved):
-            raise ValueError(f"it holds no {missing}; --evaluate and --init-from need none")
-        for name, part in parts.items():
-            if isinstance(part, Optimizer):  # today's settings, except where a scheduler rules
-                groups = zip(part.param_groups, saved[name]["param_groups"], strict=True)
-                for new, old in groups:
-                    old |= new | {"params": old["params"]} if "lr_ratio" in new else {}
-                saved[name] = copy.deepcopy(saved[name])  # out of the mapped file
-            part.load_state_dict(saved[name])
-    return dict(saved)
+    def close(self, **_: Any) -> None:
+        self.video.close()
 
 
-class Settled(Args):
-    """Settings to which their files and preset have been applied."""
+# -- What made a run --
 
 
-def settle(typed: dict[str, Any]) -> Args:
-    """Later wins: defaults, the saved run's settings, --config, --preset, and what was typed."""
-    places = [name for name in ("resume", "evaluate", "run_dir") if typed.get(name)]
-    if len(places) > 1 or (typed.get("auto_resume") and places != ["run_dir"]):
+def describe_invocation(
+    args: Args, device: torch.device, envs: Envs, files: dict[str, str]
+) -> dict[str, Any]:
+    """An entry of run.json, by which `plainrl` tells runs apart."""
+    return {
+        "command": shlex.join(sys.argv),
+        "time": datetime.now().astimezone().isoformat(),
+        **describe_machine(args, device),
+        "settings": json.loads(json.dumps(asdict(args), default=os.fspath)),
+        "spaces": envs.spaces,
+        "files": files,
+        "script": Path(__file__).name,
+        "script_sha256": sha256(SOURCE).hexdigest(),
+        "replaced": hash_replaced_functions(),
+        "code": {name: hash_file(path) for name, path in own_modules().items()},
+        **git_state(),
+    }
+
+
+def read_records(directory: Path) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """A saved run's invocations, and its result if it has one."""
+    if "format_version" not in read_json(directory / "config.json"):
+        history, result = older_formats().upgrade_records(directory)
+        return history, result
+    has_result = (directory / "result.json").exists()
+    result = read_json(directory / "result.json") if has_result else {}
+    return read_json(directory / "run.json")["invocations"], result
+
+
+def notice_changes(directory: Path, now: dict[str, Any]) -> bool:
+    """Say how an invocation differs from a saved run's last. Returns whether its settings do."""
+    then = read_records(directory)[0][-1]
+    saved = read_config(directory / "config.json", keep_private=True)
+    changed = [name for name in saved if saved[name] != now["settings"][name]]
+    for name in changed:
+        if name not in PRIVATE:
+            old, new = without_free_text(saved)[name], without_free_text(now["settings"])[name]
+            notify(f"notice: {as_flag(name)} was {old!r}, now {new!r}")
+    for key in "precision", "ranks":
+        if then.get(key, now[key]) != now[key]:
+            notify(f"notice: {key} was {then[key]}, now {now[key]}")
+    for name, old in then.get("files", {}).items():
+        if name not in changed and old != now["files"].get(name, old):
+            notify(f"notice: the content of {as_flag(name)} has changed")
+    if then.get("script_sha256", now["script_sha256"]) != now["script_sha256"]:
+        notify(f"notice: this script differs from the one that trained {directory}")
+    edited = [name for name, x in then.get("code", {}).items() if x != now["code"].get(name, x)]
+    if edited:
+        notify(f"notice: the code of {', '.join(edited)} has changed")
+    return bool(set(changed) - PRIVATE)
+
+
+def without_free_text(value: Any, depth: int = 0) -> Any:
+    """Settings that are fit to share. Text in --env-kwargs and the like may be a password."""
+    if isinstance(value, dict):
+        return {key: without_free_text(inner, depth + 1) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [without_free_text(inner, depth) for inner in value]
+    return "<hidden>" if isinstance(value, str) and depth > 1 else value
+
+
+def hash_file(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def files_in(value: Any) -> list[Path]:
+    """The files that a setting names, at any depth."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [path for inner in value for path in files_in(inner)]
+    path = os.path.expanduser(value) if isinstance(value, str | Path) else ""
+    return [Path(path)] if os.path.isfile(path) and os.access(path, os.R_OK) else []
+
+
+def named_files(args: Args) -> dict[str, list[Path]]:
+    settings = {name: x for name, x in vars(args).items() if name not in ONLY_GIVEN | PRIVATE}
+    if args.init_from:
+        settings["init_from"] = args.init_from / "checkpoint.pt"
+    return {name: files_in(value) for name, value in settings.items() if files_in(value)}
+
+
+def hash_named_files(args: Args) -> dict[str, str]:
+    return {name: " ".join(map(hash_file, paths)) for name, paths in named_files(args).items()}
+
+
+def own_modules() -> dict[str, Path]:
+    """The imported modules that are neither Python's, nor installed, nor this script."""
+    python = sysconfig.get_path("stdlib"), sysconfig.get_path("scripts")
+    found = {}
+    for name, module in sorted(sys.modules.copy().items()):
+        file = str(getattr(module, "__dict__", {}).get("__file__"))  # getattr would wake a lazy one
+        is_library = file.startswith(python) or re.search(r"(site|dist)-packages", file)
+        is_launcher = file == __file__ or name.split(".")[0] in ("plainrl", "__mp_main__")
+        if not is_library and not is_launcher and os.path.isfile(file):
+            found[name] = Path(file)
+    return found
+
+
+def definitions() -> dict[str, Any]:
+    """This script's functions, classes and methods, as they are now."""
+    found = {name: value for name, value in globals().items() if callable(value)}
+    for name, kind in list(found.items()):
+        if isinstance(kind, type) and kind.__module__ == __name__:
+            found |= {f"{name}.{key}": x for key, x in vars(kind).items() if callable(x)}
+    return found
+
+
+def hash_replaced_functions() -> dict[str, str]:
+    """Those that have been replaced since the import, as from a notebook's cell."""
+    hashes = {}
+    for name, value in definitions().items():
+        if value is not AS_IMPORTED.get(name, value):
+            try:
+                source = inspect.getsource(value)
+            except (OSError, TypeError):
+                source = f"object {id(value)} of process {os.getpid()}"
+            hashes[name] = sha256(source.encode()).hexdigest()
+    return hashes
+
+
+def git_state() -> dict[str, Any]:
+    git = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch"]
+    try:
+        output = subprocess.run(git, cwd=Path(__file__).parent, capture_output=True, timeout=30)
+    except (OSError, subprocess.SubprocessError):  # there is no git
+        return {"git_commit": None, "git_dirty": None}
+    status = output.stdout.decode(errors="replace")
+    commit = re.match(r"# branch\.oid (\w+)", status)
+    is_dirty = any(not line.startswith("#") for line in status.splitlines())
+    return {"git_commit": commit and commit[1], "git_dirty": commit and is_dirty}
+
+
+# -- Settings --
+
+
+def with_saved_settings(given: dict[str, Any]) -> dict[str, Any]:
+    """Later wins: the saved run, --config, --preset, and the settings that were given."""
+    if len(given) == len(fields(Args)):  # nothing is left open, as in `dataclasses.replace`
+        return given
+    places = [name for name in ("resume", "evaluate", "run_dir") if given.get(name)]
+    if len(places) > 1 or (given.get("auto_resume") and places != ["run_dir"]):
         raise UserError("give only one of --resume, --evaluate and --run-dir (for --auto-resume)")
-    if typed.get("auto_resume") and (typed["run_dir"] / "checkpoint.pt").exists():
-        typed = typed | dict(resume=typed["run_dir"], run_dir=None, auto_resume=False)
-    settings: dict[str, Any] = {}
-    for use in filter(typed.get, ("resume", "evaluate", "config")):
-        settings |= read_config(typed[use] if use == "config" else typed[use] / "config.json", use)
-    settings |= read_preset(settings | typed)
-    if source := (settings | typed).get("init_from"):  # its task too, unless another is named
-        task = () if "env_id" in settings | typed else ("env_id", "env_kwargs", "env_wrappers")
-        taken = *WITH_WEIGHTS, *task, "legacy_env", "env_format"
-        run = Path(typed.get("resume") or typed.get("evaluate") or str(source), "config.json")
-        settings |= {name: x for name, x in read_config(run, "init_from").items() if name in taken}
-    return Settled(**settings | typed)
+
+    config = read_config(Path(given["config"])) if given.get("config") else {}
+    resumed = run_to_resume(given)
+    run = resumed or given.get("evaluate") or (config | given).get("init_from")
+    settings = read_config(Path(run, "config.json"), keep_private=bool(resumed)) if run else {}
+    if given.get("evaluate") and settings.get("eval_episodes") == 0:
+        del settings["eval_episodes"]  # that was meant for the end of training
+    for layer in config, read_preset(given), given:
+        settings = overlay(settings, layer)
+    if run and "format_version" not in read_json(Path(run, "config.json")):
+        settings = older_formats().fit_to_weights(settings, Path(run), Args)
+    return settings
+
+
+def overlay(settings: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    """Key by key. That holds for the keywords too, while the environment stays the same."""
+    merged = settings | later
+    is_same_task = settings.get("env_id", merged.get("env_id")) == merged.get("env_id")
+    keywords = settings.get("env_kwargs"), later.get("env_kwargs")
+    if is_same_task and isinstance(keywords[0], dict) and isinstance(keywords[1], dict):
+        merged["env_kwargs"] = keywords[0] | keywords[1]
+    return merged
+
+
+def run_to_resume(settings: dict[str, Any]) -> Path | None:
+    if settings.get("auto_resume") and Path(settings["run_dir"], "checkpoint.pt").exists():
+        return Path(settings["run_dir"])
+    return Path(settings["resume"]) if settings.get("resume") else None
 
 
 def read_preset(settings: dict[str, Any]) -> dict[str, Any]:
-    """With `--agent A`, a preset NAME-A takes the place of NAME."""
     name = str(settings.get("preset"))
-    if name not in ("None", *PRESETS):
+    if name != "None" and name not in PRESETS:
         raise UserError(f"--preset must be one of {', '.join(PRESETS)}, not {name:.40}")
-    return PRESETS.get(f"{name}-{settings.get('agent')}", PRESETS.get(name, {}))
+    return PRESETS.get(name, {})
 
 
-def read_config(path: Path, use: str) -> dict[str, Any]:
-    config, skipped = read_json(path), {"preset", *TYPED}
-    for name in config.keys() - vars(Args()).keys() if use != "init_from" else ():
-        raise UserError(f"{path}: unknown setting {name!r}; see --help, or the run's own script.py")
-    if "resume" in config and "run_dir" in config:  # a run wrote it
-        skipped |= set() if use == "resume" else PRIVATE
-        if "env_format" not in config:  # before format 3, DQN had no schedule and graphs were on
-            config, skipped = {"anneal_lr": False} | config, skipped | {"cuda_graphs"}
-        config = adapters.stored_settings(config, path.parent, use == "evaluate", __file__)
-    else:
+def read_config(path: Path, keep_private: bool = False) -> dict[str, Any]:
+    """The settings in a run's config.json, or in a file that someone wrote."""
+    config = read_json(path)
+    is_of_a_run = "resume" in config and "run_dir" in config
+    if (path.parent / "checkpoint.pt").exists():
+        refuse_code_from(path.parent, config)
+    names = {setting.name for setting in fields(Args)}
+    if config.pop("format_version", None) is None and (is_of_a_run or config.keys() - names):
+        with suppress(UserError):  # with no plainrl package, an unknown setting is refused below
+            config = older_formats().upgrade_config(config, Args)
+    for name in config:
+        if name not in names:
+            cure = "see --help, or use the run's own script.py"
+            raise UserError(f"{path}: unknown setting {name!r}; {cure}")
+    if not is_of_a_run:
         config = read_preset(config) | config
-    return {name: x for name, x in config.items() if name not in skipped}
+    left_out = ONLY_GIVEN | PRIVATE if is_of_a_run and not keep_private else ONLY_GIVEN
+    return {name: value for name, value in config.items() if name not in left_out}
+
+
+def refuse_code_from(run: Path, config: dict[str, Any]) -> None:
+    """A run may be a stranger's, so its settings must not import a module that came with it."""
+    if Path(__file__).resolve().is_relative_to(run.resolve()):
+        return  # whoever runs the run's own script trusts it
+    for name in map(str, [config.get("env_id"), *(config.get("env_wrappers") or ())]):
+        for folder in sys.path:
+            place = Path(folder)
+            for word in name.split(":")[0].split("."):
+                place = place / word
+                exists = word.isidentifier() and any(place.parent.glob(f"{word}.*"))
+                if (exists or place.is_dir()) and place.resolve().is_relative_to(run.resolve()):
+                    cure = "if you trust that code, move it out"
+                    raise UserError(f"{name} would import from inside {run}; {cure}")
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
-    """`Args` gives the flags, and its headings and comments their help."""
-    source, title = "".join(map(inspect.getsource, Args.__mro__[:-1])), ""
-    hints, groups = get_type_hints(Args), defaultdict[str, Any](dict)
-    typed_as: dict[Any, Any] = {int: int | float, int | None: int | float | None}  # as in 1e6
-    typed_as |= {tuple[int, ...]: tuple[int | float, ...], bool | None: bool}
-    typed_as[hints["env_kwargs"]] = str  # as JSON
-    hints = {name: typed_as.get(x, x) for name, x in hints.items()}
-    for heading, name, about in re.findall(r"(?m)^\s+(?:# (.+):|(\w+): .*?(?:  # (.*))?)$", source):
-        title, default = heading or title, f"(default: {getattr(Args, name, '{}')})"
-        if name in hints:
-            notes = tyro.conf.arg(help=about, help_behavior_hint=default, prefix_name=False)
-            groups[title][name] = Annotated[hints.pop(name), notes]
-    table: Any = TypedDict  # with total=False, tyro returns only what was typed
-    flags = table("Flags", {title: table(title, x, total=False) for title, x in groups.items()})
-    about, no_search = (__doc__ or "").split("\n")[0], [tyro.conf.HelptextFromCommentsOff]
-    typed = tyro.cli(flags, args=argv, description=about, config=no_search)
-    return settle(dict(ChainMap(*typed.values())))
+    """tyro gives every setting a value, but only those that were typed count as given."""
+    parsed: dict[str, Any] = {}
+
+    class Flags(Args):
+        def __init__(self, **values: Any) -> None:
+            parsed.update(values)
+
+    words = sys.argv[1:] if argv is None else argv
+    rules = tyro.constructors.ConstructorRegistry()
+    rules.primitive_rule(read_flag)
+    tyro.cli(Flags, args=words, description=__doc__, registry=rules)
+    typed = {word.split("=")[0].replace("_", "-") for word in words}
+    given = {}
+    for name, value in parsed.items():
+        if as_flag(name) in typed or as_flag(f"no_{name}") in typed:
+            given[name] = value
+    return Args(**given)
 
 
-@contextmanager
-def plain_errors() -> Iterator[None]:
-    """Whatever is not a bug ends with a message and an exit status."""
-    try:
-        yield
-    except KeyboardInterrupt:
-        sys.exit(130)
-    except Exception as error:
-        causes = f"{error} {error.__context__}"  # torch wraps the system's errors in its own
-        if type(error) in (UserError, gym.error.Error) or " allocate " in causes:
-            message, status = str(error), 2
-        elif re.search("No space left|Disk quota|File too large", causes):
-            message, status = "no space left on the disk; the last checkpoint stays", 1
-        elif isinstance(error, FloatingPointError | ChildProcessError):
-            message, status = str(error), 1
-        else:
-            raise
-        notify(f"error: {message}")
-        sys.exit(status)
+def read_flag(flag: tyro.constructors.PrimitiveTypeInfo) -> Any:
+    """Tells tyro how to read a count, which may be written 1e6, and keywords, which are JSON."""
+    if flag.type is int:
+        metavar, read = "INT", read_count
+    elif flag.type_origin is dict:
+        metavar, read = "JSON", read_keywords
+    else:
+        return None
+    return tyro.constructors.PrimitiveConstructorSpec(
+        nargs=1,
+        metavar=metavar,
+        instance_from_str=read,
+        is_instance=lambda value: isinstance(value, flag.type_origin or flag.type),
+        str_from_instance=lambda value: [json.dumps(value)],
+    )
 
 
-def execute(args: Args) -> dict[str, Any]:
-    if args.device == "cpu" or (args.device == "auto" and SMALL_NETWORK):
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or Adam's step would start CUDA
-    return evaluate_saved(args.evaluate, args) if args.evaluate else train(args)
+def read_count(words: list[str]) -> Any:
+    """`Args` checks that it is whole."""
+    return int(words[0]) if words[0].isdecimal() else float(words[0])
+
+
+def read_keywords(words: list[str]) -> Any:
+    with user_error("--env-kwargs and the like must be JSON", ValueError, RecursionError):
+        return json.loads(words[0])
 
 
 def main(argv: list[str] | None = None) -> None:
-    with plain_errors():
-        print(json.dumps(execute(parse_args(argv))))
+    try:
+        args = parse_args(argv)
+        keep_freed_memory()
+        result = evaluate_saved(args.evaluate, args) if args.evaluate else train(args)
+        print(json.dumps(result))
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (UserError, gym.error.Error) as error:
+        notify(f"error: {error}")
+        sys.exit(2)
+    except (FloatingPointError, ChildProcessError, SaveError) as error:
+        notify(f"error: {error}")
+        sys.exit(1)
 
+
+AS_IMPORTED = definitions()
 
 if __name__ == "__main__":
     main()

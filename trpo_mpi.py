@@ -14,56 +14,59 @@ Beyond the papers, observations and value targets are standardised, and the step
 linearly: the first makes one set of defaults suit many tasks, the second settles the last policy.
 """
 
-import copy
 import ctypes
+import hashlib
+import importlib
 import inspect
 import io
 import json
 import math
 import os
 import platform
+import random
 import re
 import shlex
+import shutil
 import signal
+import subprocess
 import sys
+import sysconfig
 import threading
 import time
 import traceback
-from collections import ChainMap, defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, redirect_stderr, suppress
-from dataclasses import asdict, field, replace
+from dataclasses import asdict, field, fields, replace
 from datetime import datetime
 from functools import cache, cached_property, partial
 from hashlib import sha256
-from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 from statistics import fmean
-from types import SimpleNamespace
-from typing import IO, Annotated, Any, Literal, NamedTuple, Self, TypedDict, get_type_hints
+from types import ModuleType
+from typing import IO, Annotated, Any, Literal, NamedTuple, Self
 
 import gymnasium as gym
-import joblib
 import numpy as np
 import torch
 import tyro
 from filelock import FileLock, Timeout
 from gymnasium import spaces
+from gymnasium.vector import VectorWrapper
 from numpy.typing import NDArray
-from pydantic import Field, Json, JsonValue, ValidationError, model_validator
+from pydantic import Field, JsonValue, ValidationError, model_validator
 from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, Independent, Normal, kl_divergence
 from torch.nn.utils import parameters_to_vector
 from torch.optim import Adam, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 from common.layers import layer_init
 from environments import adapters
-from environments.adapters import Envs, Episode, Outcome, derive_seeds
+from environments.adapters import Envs
 from environments.symmetry import Alternate
 
 Array = NDArray[Any]
@@ -73,29 +76,22 @@ Copies = Annotated[int, Field(ge=1, le=4096)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
-Keywords = dict[str, JsonValue] | Json[dict[str, JsonValue]]
 
 
 @dataclass(frozen=True, kw_only=True, config={"extra": "forbid", "allow_inf_nan": False})
 class Args:
-    # Everyday:
     agent: Literal["trpo", "ppo"] = "trpo"  # how the policy is updated
-    env_id: str = "Hopper-v5"  # any Gymnasium id with Box, Discrete or MultiDiscrete actions
+    env_id: str = "Hopper-v5"  # any Gymnasium id with vector observations
     total_timesteps: Count = 1_000_000  # over all environments and ranks, in whole rollouts
     preset: str | None = None  # a group of settings: mujoco, run-far, run-fast or run
     seed: Whole = 1  # of the weights, the sampling and the environments
-    run_dir: Path | None = None  # this run's directory, in place of a new one under --log-dir
-    resume: Path | None = None  # go on with the run in this directory
-    evaluate: Path | None = None  # train nothing: play the policy of this run
-    init_from: Path | None = None  # start from the weights of this run
-    capture_video: bool = False  # save an evaluation episode under videos/ in the run directory
 
-    # Both agents':
     num_envs: Copies = 8  # environments on each rank
     num_steps: Count = 256  # steps of each environment in a rollout
-    hidden_size: Annotated[int, Field(ge=1, le=100_000)] = 64  # width of both networks' layers
+    hidden_size: Annotated[int, Field(ge=1, le=20_000)] = 64  # width of both networks' layers
     num_hidden_layers: Annotated[int, Field(ge=0, le=1000)] = 2  # tanh layers in each network
     critic_norm: bool = False  # the critic's layers have layer norm and ReLU, in place of tanh
+    normalize_obs: bool = True  # standardise each input by its running mean and variance
     init_log_std: float = -0.5  # a Gaussian policy's first log standard deviation
     final_log_std: float | None = None  # hold it under a limit that moves linearly to this
     gamma: Fraction = 0.995  # discount factor; at 0.99, Hopper can settle for diving forward
@@ -108,21 +104,18 @@ class Args:
     max_grad_norm: Positive | None = 0.5  # limit on the norm of Adam's gradient
     ent_coef: NonNegative = 0.0  # weight of the entropy bonus
 
-    # TRPO:
-    max_kl: Positive = 0.02  # limit on the mean KL divergence of a step
+    max_kl: Positive = 0.02  # TRPO's limit on the mean KL divergence of a step
     anneal_kl: bool = True  # lower it linearly, to zero at the last step
     cg_iterations: Count = 10  # of the conjugate-gradient method
     cg_damping: NonNegative = 0.1  # added to the diagonal of the Fisher matrix
     line_search_steps: Count = 10  # step lengths to try
     line_search_shrink: Fraction = 0.8  # each try is this much of the one before
-    value_epochs: Count = 5  # passes of value regression over each rollout
+    value_epochs: Count = 5  # TRPO's passes of value regression over each rollout
 
-    # PPO:
-    update_epochs: Count = 10  # passes over each rollout
-    clip_coef: Positive = 0.2  # clip range of the probability ratio
-    vf_coef: NonNegative = 0.5  # weight of the value loss
+    update_epochs: Count = 10  # PPO's passes over each rollout
+    clip_coef: Positive = 0.2  # its clip range of the probability ratio
+    vf_coef: NonNegative = 0.5  # its weight of the value loss
 
-    # Shaping:
     skip_frames: Count = 1  # environment steps for which each action is held; they count as one
     reward_scale: Positive = 1.0  # the learner's rewards are multiplied by this
     fail_reward: float = 0.0  # and this is added on termination, but not on a time limit
@@ -131,40 +124,49 @@ class Args:
     mirror_frames: Count | None = None  # swap a body's left and right after each so many steps
     rescale_actions: bool = True  # map the policy's [-1, 1] to the bounds; off, only clip
 
-    # Learning to Run:
-    difficulty: Literal[0, 1, 2] = 2  # 0 is flat, 1 adds obstacles, 2 also weakens the psoas
-    max_obstacles: Annotated[int, Field(ge=0, le=20)] = 3  # obstacles on the track
-    relative_observations: bool = False  # positions relative to the pelvis, and actions in [-1, 1]
-    coached: bool = False  # see obstacles only when near, and get a bonus for a runner's stride
+    difficulty: Literal[0, 1, 2] = 2  # of Learning to Run: 1 adds obstacles, 2 weakens the psoas
+    max_obstacles: Annotated[int, Field(ge=0, le=20)] = 3  # on the runner's track
+    relative_observations: bool = False  # its positions from the pelvis, and actions in [-1, 1]
+    coached: bool = False  # it sees obstacles only when near, and gets a bonus for its stride
+    senses: bool = False  # it remembers obstacles, and feels its feet and muscles
 
-    # Environment:
-    env_kwargs: Keywords = field(default_factory=dict, hash=False)  # for gym.make, as JSON
-    practice_kwargs: Keywords = field(default_factory=dict, hash=False)  # more, for training alone
+    # More keywords, for training alone.
+    practice_kwargs: dict[str, JsonValue] = field(default_factory=dict, hash=False)
+    env_kwargs: dict[str, JsonValue] = field(default_factory=dict, hash=False)  # for gym.make
     env_wrappers: tuple[str, ...] = ()  # as module:Name, innermost first
-    env_format: Literal[2, 3] = 3  # prepare it as runs of this format did; set for stored runs
-    legacy_env: bool = False  # the same for format 1
+    async_envs: bool = False  # step each environment in a process of its own; for slow ones
 
-    # Run:
-    config: Path | None = None  # a JSON file of settings, such as a run's config.json
-    device: str = "auto"  # auto, cpu, cuda or cuda:N
-    num_threads: Copies | None = None  # CPU threads; by default as many as help
-    exp_name: str = Path(__file__).stem  # used in the run directory's name
+    run_dir: Path | None = None  # this run's directory, in place of a new one under --log-dir
     log_dir: Path = Path("runs")  # where run directories go
+    exp_name: str = Path(__file__).stem  # used in their names
+    config: Path | None = None  # a JSON file of settings, such as a run's config.json
+    resume: Path | None = None  # go on with the run in this directory
     auto_resume: bool = False  # go on with --run-dir if it holds a run
+    init_from: Path | None = None  # start from the settings and weights of this run
+    evaluate: Path | None = None  # train nothing: play the policy of this run
+    eval_episodes: Annotated[int, Field(ge=0, le=10**6)] = 10  # after training, or by --evaluate
+    eval_max_steps: Count | None = None  # cut one off here; by default at its time limit, or 27000
+    eval_actions: Literal["sampled", "likeliest"] = "likeliest"  # in evaluation and exports
+    capture_video: bool = False  # save an evaluation episode under videos/ in the run directory
     max_minutes: Positive | None = None  # stop cleanly after training for this long
     checkpoint_minutes: NonNegative = 10.0  # time between checkpoints
     keep_checkpoints: bool = False  # keep each one's weights under checkpoints/
-    eval_episodes: Annotated[int, Field(ge=0, le=10**6)] = 10  # after training, or by --evaluate
-    eval_max_steps: Count | None = None  # cut one off here; by default at its time limit, or 27000
+    device: str = "auto"  # auto, cpu, cuda or cuda:N
+    num_threads: Copies | None = None  # CPU threads; by default as many as help
     track: bool = False  # log to Weights & Biases too
     wandb_project_name: str = "plainrl"  # the W&B project
     wandb_entity: str | None = None  # the W&B team
 
     @model_validator(mode="wrap")
     @classmethod
-    def checked(cls, settings: Any, check: Any) -> Any:
+    def complete(cls, given: Any, check: Any) -> Any:
+        """Lay what was given over a saved run, --config and --preset. Then check it."""
+        settings = with_saved_settings(given.kwargs or {})
         with user_error("bad setting", ValidationError):
-            return check(settings)
+            args = check(type(given)(given.args, settings))
+        if args.num_envs * args.num_steps > 2**24:
+            raise UserError("no room for a rollout of over 2**24 steps; lower --num-steps")
+        return args
 
 
 RUN: dict[str, Any] = dict(
@@ -230,7 +232,7 @@ PRESETS["run-far"] = PRESETS["run-fast"] | dict(
     ent_coef=0.001,
     bonus_weight=0.04,
     bonus_timesteps=4_000_000,
-    env_wrappers=("environments.running_senses:Senses",),
+    senses=True,
     practice_kwargs={"max_episode_steps": 450, "mean_radius": 0.13},  # obstacles come early
 )
 
@@ -259,55 +261,91 @@ def assign(tensors: Sequence[Tensor], vector: Tensor) -> None:
         tensor.data.copy_(piece.view_as(tensor))
 
 
+def check_agreement(agent: nn.Module) -> None:
+    weights = b"".join(tensor.numpy().tobytes() for tensor in agent.state_dict().values())
+    if len(set(world().allgather(sha256(weights).digest()))) > 1:
+        raise RuntimeError("the ranks' weights differ: an update used data that was not averaged")
+
+
 # ---- Environments ----
 
 
 def make_env(args: Args, evaluation: bool) -> gym.Env[Array, Array]:
-    """One environment with flat observations and actions, and the learner's shaped reward."""
-    names = "difficulty", "max_obstacles", "relative_observations", "coached"
-    world = {name: x for name in names if (x := getattr(args, name)) != getattr(Args, name)}
-    for name in () if "LearningToRun" in args.env_id else world:
-        raise UserError(f"--{name.replace('_', '-')} is only for LearningToRun-v0")
-    env = adapters.make(
-        args.env_id,
-        args.env_kwargs if evaluation else args.env_kwargs | args.practice_kwargs,
-        args.env_wrappers,
-        render_mode="rgb_array" if evaluation and args.capture_video else None,
-        settings=world,
-        legacy=args.legacy_env,
-        env_format=args.env_format,
-    )
+    """One environment with flat observations and actions."""
+    keywords = {}
+    for name in "difficulty", "max_obstacles", "relative_observations", "coached":
+        if getattr(args, name) != getattr(Args, name):
+            keywords[name] = getattr(args, name)
+    if keywords and "LearningToRun" not in args.env_id:
+        raise UserError(f"{as_flag(min(keywords))} is only for LearningToRun-v0")
+    keywords |= args.env_kwargs
+    if not evaluation:
+        keywords |= args.practice_kwargs
+    wrappers, senses = list(args.env_wrappers), "environments.running_senses:Senses"
+    if args.senses and senses not in wrappers:
+        wrappers.insert(0, senses)
+
+    render_mode = "rgb_array" if evaluation and args.capture_video else None
+    with seeded(0):  # if its constructor draws a task, every copy gets the same one
+        env = adapters.make(args.env_id, keywords, wrappers, render_mode)
     if args.mirror_frames:
         env = Alternate(adapters.flatten(env), args.mirror_frames)
-    env = adapters.Task(adapters.Flat(env, np.float64), args)
-    if isinstance(env.action_space, spaces.Discrete | spaces.MultiDiscrete):
-        return adapters.Choices(env)
-    return adapters.Levers(env, args.rescale_actions)
+    env = adapters.Flat(env)
+    if args.skip_frames > 1:
+        env = adapters.Hold(env, args.skip_frames)
+    if isinstance(env.action_space, spaces.Box):
+        return adapters.Levers(env)
+    return adapters.Choices(env)
 
 
 def make_envs(args: Args, num_envs: int, evaluation: bool = False) -> Envs:
+    make_one = partial(make_env, args, evaluation)
     with user_error(f"--env-id {args.env_id}", gym.error.Error, ModuleNotFoundError):
-        return adapters.make_envs(partial(make_env, args, evaluation), num_envs)
+        return Envs(make_one, num_envs, evaluation, args.async_envs, seed_globals)
+
+
+class Episode(NamedTuple):
+    score: float  # the environment's own return: unclipped and unscaled
+    length: int
+    ended: bool  # False while it goes on, or if an evaluation cut it off
+    info: dict[str, Any]  # of its last step
+
+    def numbers(self) -> dict[str, float]:
+        """The finite numbers in its info, such as "is_success"."""
+        found = {}
+        for key, value in self.info.items():
+            if isinstance(value, np.ndarray | np.generic) and value.size == 1:
+                value = value.item()
+            if isinstance(value, int | float) and math.isfinite(value) and str(key)[:1] != "_":
+                found[str(key)] = float(value)
+        return found
+
+
+def episode_of(info: dict[str, Any], i: int) -> Episode:
+    """That of environment `i`, up to the step that gave `info`."""
+    score, length = info["episode"]["r"][i], info["episode"]["l"][i]
+    return Episode(float(score), int(length), bool(info["_episode"][i]), info["raw"][i])
+
+
+def finished_episodes(info: dict[str, Any]) -> list[Episode]:
+    return [episode_of(info, i) for i, ended in enumerate(info["_episode"].tolist()) if ended]
 
 
 # ---- Network ----
 
 
 class Normalizer(nn.Module):
-    """The running mean and variance of all that any rank has seen."""
+    """Standardises by the mean and variance of all that any rank has seen."""
 
     def __init__(self, *shape: int) -> None:
         super().__init__()
         self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
         self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
-        self.var = nn.Buffer(torch.ones(shape, dtype=torch.float64))
-
-    @property
-    def std(self) -> Tensor:
-        return (self.var + 1e-8).sqrt()
+        self.var = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
+        self.scale = nn.Buffer(torch.zeros(shape, dtype=torch.float64))  # 1 / std
 
     def forward(self, samples: Tensor) -> Tensor:
-        return ((samples - self.mean) / self.std).float()
+        return ((samples - self.mean) * self.scale).float()
 
     def update(self, samples: Tensor) -> None:
         """Merge in every rank's samples, exactly (Chan, Golub and LeVeque 1979)."""
@@ -317,19 +355,21 @@ class Normalizer(nn.Module):
         weight, shift = added / self.count, mean - self.mean
         self.mean.add_(weight * shift)
         self.var.add_(weight * (var - self.var) + weight * (1 - weight) * shift**2)
+        has_varied = self.var > (1e-14 * self.mean) ** 2  # by more than rounding
+        self.scale.copy_(self.var.rsqrt().where(has_varied, 0))
 
 
 def mlp(inputs: int, outputs: int, gain: float, args: Args, norm: bool = False) -> nn.Sequential:
     layers = nn.Sequential()
     for _ in range(args.num_hidden_layers):
-        linear, inputs = nn.Linear(inputs, args.hidden_size), args.hidden_size
-        layers.extend(
-            [linear, nn.LayerNorm(inputs), nn.ReLU()] if norm else [layer_init(linear), nn.Tanh()]
-        )
-    return layers.append(layer_init(nn.Linear(inputs, outputs), gain))
-
-
-UNCHECKED: Any = {"validate_args": False}  # on so few rows, the checks cost as much as the network
+        linear = nn.Linear(inputs, args.hidden_size)
+        if norm:
+            layers.extend([linear, nn.LayerNorm(args.hidden_size), nn.ReLU()])
+        else:
+            layers.extend([layer_init(linear), nn.Tanh()])
+        inputs = args.hidden_size
+    layers.append(layer_init(nn.Linear(inputs, outputs), gain))
+    return layers
 
 
 class Agent(nn.Module):
@@ -337,42 +377,67 @@ class Agent(nn.Module):
 
     def __init__(self, envs: Envs, args: Args, device: torch.device) -> None:
         super().__init__()
-        if device.type != "cpu":
-            raise UserError(f"--device {args.device} is not available to this script; use cpu")
         (obs_size,), (size,) = envs.obs_shape, envs.action_shape
-        self.device, self.options, self.masked = device, envs.num_actions, envs.facts.masked
-        self.obs_normalizer, self.return_normalizer = Normalizer(obs_size), Normalizer()
+        self.device, self.masked = device, envs.masked
+        self.options = envs.num_actions  # of each choice; 0 for continuous actions
+        self.obs_normalizer = Normalizer(obs_size) if args.normalize_obs else None
+        self.return_normalizer = Normalizer()
         self.actor = mlp(obs_size, size * (self.options or 1), 0.01, args)
         if not self.options:
             self.log_std = nn.Parameter(torch.full((size,), args.init_log_std))
+            centre, radius = np.zeros(size), np.ones(size)
+            if args.rescale_actions:
+                centre, radius = adapters.centre_and_radius(envs.single_action_space)
+            self.action_centre = nn.Buffer(torch.tensor(centre))
+            self.action_radius = nn.Buffer(torch.tensor(radius))
         self.critic = mlp(obs_size, 1, 1.0, args, args.critic_norm)  # predicts standardised returns
-
-    def policy_parameters(self) -> list[nn.Parameter]:
-        weights = [*self.actor.parameters(), *self.parameters(recurse=False)]  # with log_std
-        return [p for p in weights if p.requires_grad]
+        self.eval()  # dropout and the like act only in `descend`
 
     def inputs(self, obs: Tensor) -> Tensor:
+        if self.obs_normalizer is None:
+            return obs.float()
         return self.obs_normalizer.forward(obs).clamp_(-10, 10)
 
     def policy(self, obs: Tensor) -> Distribution:
-        """From (batch, obs_size): a distribution of whole actions, (batch, action_size)."""
+        """From (batch, obs_size): a distribution of whole actions, (batch, action_size).
+
+        On so few rows, validating its arguments would cost as much as the network.
+        """
         outputs = self.actor(self.inputs(obs))
         if not self.options:
-            return Independent(Normal(outputs, self.log_std.exp(), **UNCHECKED), 1, **UNCHECKED)
-        if self.masked:  # the observation then ends with the legal options
+            normal = Normal(outputs, self.log_std.exp(), validate_args=False)
+            return Independent(normal, 1, validate_args=False)
+        if self.masked:  # the observation ends with the legal options
             outputs = outputs.where(obs[..., -outputs.shape[-1] :] > 0, -1e9)
-        logits = outputs.unflatten(-1, (-1, self.options))
-        return Independent(Categorical(logits=logits, **UNCHECKED), 1, **UNCHECKED)
+        choices = Categorical(logits=outputs.unflatten(-1, (-1, self.options)), validate_args=False)
+        return Independent(choices, 1, validate_args=False)
+
+    def standardised_values(self, obs: Tensor) -> Tensor:
+        values: Tensor = self.critic(self.inputs(obs))
+        return values.squeeze(-1)
 
     @torch.no_grad()
     def values(self, obs: Array) -> Array:
-        standardised: Tensor = self.critic(self.inputs(torch.as_tensor(obs))).squeeze(-1)
-        return (standardised * self.return_normalizer.std + self.return_normalizer.mean).numpy()
+        """From (steps, envs, obs_size), in the rewards' units."""
+        values = self.standardised_values(torch.from_numpy(obs).flatten(0, 1)).double()
+        values = values * self.return_normalizer.var.sqrt() + self.return_normalizer.mean
+        return values.reshape(obs.shape[:2]).numpy()
+
+    def for_env(self, actions: Tensor) -> Tensor:
+        """A Gaussian's [-1, 1] is mapped to the bounds."""
+        if self.options:
+            return actions
+        return self.action_centre + self.action_radius * actions
 
     @torch.no_grad()
-    def act(self, obs: Array | Tensor) -> Tensor:
-        """The most likely actions."""
-        return self.policy(torch.as_tensor(obs)).mode
+    def act(self, obs: Array | Tensor, sample: bool = False) -> Tensor:
+        """Sampled or likeliest actions, ready for `envs.step`."""
+        policy = self.policy(torch.as_tensor(obs))
+        return self.for_env(draw(policy) if sample else policy.mode)
+
+
+def draw(policy: Distribution) -> Tensor:
+    return policy.rsample() if policy.has_rsample else policy.sample()  # the first is faster
 
 
 # ---- Buffer ----
@@ -383,20 +448,20 @@ class Rollout:
 
     def __init__(self, envs: Envs, args: Args) -> None:
         size = args.num_steps, args.num_envs
-        with user_error("no room for the rollout; lower --num-steps", MemoryError, ValueError):
-            self.obs = np.zeros((*size, *envs.obs_shape))
+        with user_error("no room for the rollout; lower --num-steps", MemoryError):
+            self.obs = np.zeros((*size, *envs.obs_shape), envs.obs_dtype)
             self.next_obs = np.zeros_like(self.obs)  # the true last one at an end
         kind = np.int64 if envs.num_actions else np.float32
         self.actions = np.zeros((*size, *envs.action_shape), kind)  # as drawn, before any clipping
         self.rewards = np.zeros(size)
-        self.terminated, self.ended = np.zeros(size, bool), np.zeros(size, bool)
+        self.terminated = np.zeros(size, bool)
+        self.ended = np.zeros(size, bool)  # terminated, or out of time
 
 
 class Batch(NamedTuple):
     """A rollout made ready for learning, one row a step."""
 
     obs: Tensor
-    inputs: Tensor  # of the critic: `agent.inputs(obs)`
     actions: Tensor
     log_probs: Tensor
     advantages: Tensor  # standardised
@@ -423,6 +488,13 @@ def compute_gae(
 def flat_grad(output: Tensor, parameters: list[nn.Parameter], graph: bool = False) -> Tensor:
     grads = torch.autograd.grad(output, parameters, retain_graph=True, create_graph=graph)
     return torch.cat([grad.flatten() for grad in grads])
+
+
+def parameters_behind(output: Tensor, agent: Agent) -> list[nn.Parameter]:
+    """The agent's trainable weights on which `output` depends."""
+    trainable = [p for p in agent.parameters() if p.requires_grad]
+    grads = torch.autograd.grad(output, trainable, retain_graph=True, allow_unused=True)
+    return [p for p, grad in zip(trainable, grads, strict=True) if grad is not None]
 
 
 def fisher_product(
@@ -454,83 +526,8 @@ def conjugate_gradient(product: Callable[[Tensor], Tensor], b: Tensor, iteration
     return x
 
 
-# ---- Collect, update, evaluate ----
-
-
-def collect(envs: Envs, obs: Array, agent: Agent, rollout: Rollout) -> tuple[Array, list[Episode]]:
-    """Play on from `obs` to fill the rollout. Returns the next `obs` and the finished episodes."""
-    episodes = []
-    for t in range(len(rollout.obs)):
-        with torch.inference_mode():
-            policy = agent.policy(torch.from_numpy(obs))
-            actions = policy.rsample() if policy.has_rsample else policy.sample()  # the faster
-        rollout.obs[t], rollout.actions[t] = obs, actions.numpy()
-        obs, rollout.rewards[t], terminated, truncated, info = envs.step(rollout.actions[t])
-        rollout.terminated[t], rollout.ended[t] = terminated, terminated | truncated
-        rollout.next_obs[t] = info["next_obs"]
-        episodes += info["episodes"]
-    return obs, episodes
-
-
-def estimate_advantages(agent: Agent, rollout: Rollout, args: Args) -> tuple[Tensor, Tensor]:
-    """The advantages for the policy, and the returns for the critic, one row a step."""
-    values = agent.values(rollout.obs)
-    next_values = agent.values(rollout.next_obs) * ~rollout.terminated
-    lam = args.gae_lambda
-    if lam is None:  # at 0.95, TRPO's full steps follow the critic's errors off CartPole's edge
-        lam = 0.99 if agent.options and args.agent == "trpo" else 0.95
-    gae = partial(compute_gae, rollout.rewards, values, next_values, rollout.ended, args.gamma)
-    advantages = gae(lam)
-    returns = values + (advantages if args.value_lambda is None else gae(args.value_lambda))
-    return torch.from_numpy(advantages.ravel()), torch.from_numpy(returns.ravel())
-
-
-@torch.no_grad()
-def standardised_batch(
-    agent: Agent, rollout: Rollout, advantages: Tensor, returns: Tensor
-) -> Batch:
-    mean, var = all_moments(advantages)
-    advantages = ((advantages - mean) / (var.sqrt() + 1e-8)).float()
-    agent.return_normalizer.update(returns)
-    obs, actions = (torch.from_numpy(x).flatten(0, 1) for x in (rollout.obs, rollout.actions))
-    log_probs = agent.policy(obs).log_prob(actions)
-    targets = agent.return_normalizer(returns)
-    return Batch(obs, agent.inputs(obs), actions, log_probs, advantages, targets)
-
-
 def value_loss(agent: Agent, batch: Batch) -> Tensor:
-    return nn.functional.mse_loss(agent.critic(batch.inputs).squeeze(1), batch.targets)
-
-
-def trpo_step(agent: Agent, batch: Batch, max_kl: float, args: Args) -> float:
-    """A natural-gradient step within the KL limit. Returns the fraction of the full step taken."""
-    parameters = agent.policy_parameters()
-    with torch.no_grad():
-        old_parameters, old_policy = parameters_to_vector(parameters), agent.policy(batch.obs)
-
-    def surrogate_and_kl() -> tuple[Tensor, Tensor]:
-        policy = agent.policy(batch.obs)
-        ratio = (policy.log_prob(batch.actions) - batch.log_probs).exp()
-        bonus = args.ent_coef and args.ent_coef * policy.entropy()
-        return (ratio * batch.advantages + bonus).mean(), kl_divergence(old_policy, policy).mean()
-
-    surrogate, kl = surrogate_and_kl()
-    before = all_mean(surrogate)
-    gradient = all_mean(flat_grad(surrogate, parameters))
-    fisher = fisher_product(kl, parameters, args.cg_damping)
-    direction = conjugate_gradient(fisher, gradient, args.cg_iterations)
-    # The length at which the KL's quadratic model, half of sᵀFs, meets the limit. Here sᵀFs = sᵀg.
-    full_step = direction * (2 * max_kl / (direction @ gradient)).sqrt()
-
-    with torch.no_grad():
-        for tries in range(args.line_search_steps):
-            fraction = args.line_search_shrink**tries
-            assign(parameters, old_parameters + fraction * full_step)
-            after, kl = all_mean(torch.stack(surrogate_and_kl()))
-            if after > before and kl <= max_kl:
-                return fraction
-    assign(parameters, old_parameters)
-    return 0.0
+    return nn.functional.mse_loss(agent.standardised_values(batch.obs), batch.targets)
 
 
 def ppo_loss(agent: Agent, batch: Batch, args: Args) -> Tensor:
@@ -544,52 +541,162 @@ def ppo_loss(agent: Agent, batch: Batch, args: Args) -> Tensor:
     return loss + args.vf_coef * value_loss(agent, batch)
 
 
-def descend(
-    loss_of: Callable[[Batch], Tensor], optimizer: Optimizer, batch: Batch, epochs: int, args: Args
-) -> None:
-    """Minibatch steps of the optimiser. Each gradient is averaged over the ranks, then clipped."""
+# ---- Collect, update, evaluate ----
+
+
+def collect(
+    envs: Envs, obs: Array, agent: Agent, rollout: Rollout, args: Args
+) -> tuple[Array, list[Episode]]:
+    """Play on from `obs` to fill the rollout. Returns the next `obs` and the finished episodes."""
+    episodes = []
+    for t in range(len(rollout.obs)):
+        with torch.inference_mode():
+            actions = draw(agent.policy(torch.from_numpy(obs)))
+            env_actions = agent.for_env(actions).numpy()
+        rollout.obs[t], rollout.actions[t] = obs, actions.numpy()
+        obs, rewards, terminated, _, info = envs.step(env_actions)
+        rollout.rewards[t] = shaped(rewards, terminated, info, args)
+        rollout.next_obs[t] = info["final_obs"]
+        rollout.terminated[t], rollout.ended[t] = terminated, info["_episode"]
+        episodes += finished_episodes(info)
+    return obs, episodes
+
+
+def shaped(rewards: Array, terminated: Array, info: dict[str, Any], args: Args) -> Array:
+    """The rewards that are learned from. The logged scores stay the environment's own."""
+    rewards = args.reward_scale * rewards + args.fail_reward * terminated
+    if args.bonus_weight:
+        with user_error('--bonus-weight needs an environment with info["bonus"]', KeyError):
+            rewards = rewards + args.bonus_weight * np.array([raw["bonus"] for raw in info["raw"]])
+    return rewards
+
+
+def estimate_advantages(agent: Agent, rollout: Rollout, args: Args) -> tuple[Tensor, Tensor]:
+    """The advantages for the policy, and the returns for the critic, one row a step."""
+    values = agent.values(rollout.obs)
+    next_values = agent.values(rollout.next_obs) * ~rollout.terminated
+    lam = args.gae_lambda
+    if lam is None:  # at 0.95, TRPO's full steps follow the critic's errors off CartPole's edge
+        lam = 0.99 if agent.options and args.agent == "trpo" else 0.95
+    steps = rollout.rewards, values, next_values, rollout.ended
+    advantages = compute_gae(*steps, args.gamma, lam)
+    returns = values + advantages
+    if args.value_lambda is not None:
+        returns = values + compute_gae(*steps, args.gamma, args.value_lambda)
+    return torch.from_numpy(advantages.ravel()), torch.from_numpy(returns.ravel())
+
+
+@torch.no_grad()
+def standardised_batch(
+    agent: Agent, rollout: Rollout, advantages: Tensor, returns: Tensor
+) -> Batch:
+    obs = torch.from_numpy(rollout.obs).flatten(0, 1)
+    actions = torch.from_numpy(rollout.actions).flatten(0, 1)
+    if agent.obs_normalizer is not None and agent.obs_normalizer.count == 0:
+        agent.obs_normalizer.update(obs)  # the first rollout was played blind
+    standardiser = Normalizer()
+    standardiser.update(advantages)
+    agent.return_normalizer.update(returns)
+    log_probs = agent.policy(obs).log_prob(actions)
+    return Batch(
+        obs, actions, log_probs, standardiser(advantages), agent.return_normalizer(returns)
+    )
+
+
+def trpo_step(agent: Agent, batch: Batch, max_kl: float, args: Args) -> float:
+    """A natural-gradient step within the KL limit. Returns the fraction of the full step taken."""
+    with torch.no_grad():
+        old_policy = agent.policy(batch.obs)
+
+    def surrogate_and_kl() -> tuple[Tensor, Tensor]:
+        policy = agent.policy(batch.obs)
+        ratio = (policy.log_prob(batch.actions) - batch.log_probs).exp()
+        surrogate = (ratio * batch.advantages).mean()
+        if args.ent_coef:
+            surrogate = surrogate + args.ent_coef * policy.entropy().mean()
+        return surrogate, kl_divergence(old_policy, policy).mean()
+
+    surrogate, kl = surrogate_and_kl()
+    before = all_mean(surrogate)
+    parameters = parameters_behind(surrogate, agent)
+    gradient = all_mean(flat_grad(surrogate, parameters))
+    fisher = fisher_product(kl, parameters, args.cg_damping)
+    direction = conjugate_gradient(fisher, gradient, args.cg_iterations)
+    # The length at which the KL's quadratic model, half of sᵀFs, meets the limit. Here sᵀFs = sᵀg.
+    full_step = direction * (2 * max_kl / (direction @ gradient)).sqrt()
+
+    with torch.no_grad():
+        old_parameters = parameters_to_vector(parameters)
+        for tries in range(args.line_search_steps):
+            fraction = args.line_search_shrink**tries
+            assign(parameters, old_parameters + fraction * full_step)
+            after, kl = all_mean(torch.stack(surrogate_and_kl()))
+            if after > before and kl <= max_kl:
+                return fraction
+    assign(parameters, old_parameters)
+    return 0.0
+
+
+def descend(agent: Agent, optimizer: Optimizer, batch: Batch, args: Args) -> None:
+    """Minibatch steps of the optimiser: on PPO's whole loss, or on TRPO's value loss."""
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    for _ in range(epochs):
-        order = torch.randperm(len(batch.obs))
-        shuffled = (column.index_select(0, order).split(args.minibatch_size) for column in batch)
-        for minibatch in map(Batch, *shuffled):
+    agent.train()
+    for _ in range(args.update_epochs if args.agent == "ppo" else args.value_epochs):
+        for indices in torch.randperm(len(batch.obs)).split(args.minibatch_size):
+            minibatch = Batch(*[column.index_select(0, indices) for column in batch])
+            if args.agent == "ppo":
+                loss = ppo_loss(agent, minibatch, args)
+            else:
+                loss = value_loss(agent, minibatch)
             for p in parameters:  # all that `optimizer.zero_grad()` does, in far less time
                 p.grad = None
-            loss_of(minibatch).backward()
+            loss.backward()
+            # The gradient is averaged over the ranks, and then clipped.
             gradients = [p.grad for p in parameters if p.grad is not None]
             gradient = all_mean(parameters_to_vector(gradients))
             excess = gradient.norm().item() / (args.max_grad_norm or math.inf)
             if excess > 1 or world().size > 1:
                 assign(gradients, gradient / max(1, excess))
             optimizer.step()
+    agent.eval()
+    for name, buffer in agent.named_buffers():
+        if "running" in name:  # BatchNorm's statistics
+            buffer.copy_(all_mean(buffer))
 
 
-def update_agent(
-    agent: Agent, optimizer: Optimizer, batch: Batch, max_kl: float, args: Args
-) -> dict[str, float]:
+def update_agent(agent: Agent, optimizer: Optimizer, batch: Batch, args: Args) -> dict[str, float]:
     """Learn from all ranks' batches. Returns metrics, of the whole batch after the update."""
+    metrics = {}
     with torch.no_grad():
-        old_policy, metrics = agent.policy(batch.obs), {}
+        old_policy = agent.policy(batch.obs)
     if args.agent == "trpo":
-        metrics["losses/step_share"] = trpo_step(agent, batch, max_kl, args)
-        descend(partial(value_loss, agent), optimizer, batch, args.value_epochs, args)
-    else:
-        descend(partial(ppo_loss, agent, args=args), optimizer, batch, args.update_epochs, args)
+        metrics["step_share"] = torch.tensor(trpo_step(agent, batch, args.max_kl, args))
+    descend(agent, optimizer, batch, args)
 
     with torch.no_grad():
         policy = agent.policy(batch.obs)
-        ratio = (policy.log_prob(batch.actions) - batch.log_probs).exp()
-        own = dict(policy_loss=-ratio * batch.advantages, value_loss=value_loss(agent, batch))
-        own |= dict(entropy=policy.entropy(), kl_mean=kl_divergence(old_policy, policy))
-        own["loss"] = own["policy_loss"] + args.vf_coef * own["value_loss"]
-    return metrics | {f"losses/{name}": all_mean(x.mean()).item() for name, x in own.items()}
+        log_ratio = policy.log_prob(batch.actions) - batch.log_probs
+        ratio = log_ratio.exp()
+        metrics["policy_loss"] = -ratio * batch.advantages
+        metrics["value_loss"] = value_loss(agent, batch)
+        metrics["loss"] = metrics["policy_loss"] + args.vf_coef * metrics["value_loss"]
+        metrics["entropy"] = policy.entropy()
+        metrics["kl_mean"] = kl_divergence(old_policy, policy)
+        metrics["approx_kl"] = ratio - 1 - log_ratio
+        metrics["clipfrac"] = ((ratio - 1).abs() > args.clip_coef).float()
+    means = {f"losses/{name}": all_mean(value.mean()).item() for name, value in metrics.items()}
+    if not math.isfinite(means["losses/loss"]):
+        raise FloatingPointError("non-finite loss")
+    if agent.obs_normalizer is not None:  # only now, so that the update saw what the policy saw
+        agent.obs_normalizer.update(batch.obs)
+    return means
 
 
-def set_learning_rate(optimizer: Optimizer, args: Args, step: int) -> None:
-    fraction_remaining = 1 - step / args.total_timesteps if args.anneal_lr else 1
+def set_learning_rate(optimizer: Optimizer, fraction: float) -> None:
+    """To this fraction of the rate with which each group of weights began."""
     for group in optimizer.param_groups:
-        if "lr_ratio" in group:  # to --learning-rate; `Run` sets it, unless it has a scheduler
-            group["lr"] = group["lr_ratio"] * args.learning_rate * fraction_remaining
+        group.setdefault("initial_lr", group["lr"])
+        group["lr"] = fraction * group["initial_lr"]
 
 
 def limit_noise(agent: Agent, args: Args, step: int) -> None:
@@ -601,22 +708,32 @@ def limit_noise(agent: Agent, args: Args, step: int) -> None:
 
 def scheduled(args: Args, step: int) -> Args:
     """The settings at this step of the run. Each of these moves linearly."""
-    done, gamma = step / args.total_timesteps, args.gamma
-    return replace(
-        args,
-        gamma=gamma if args.final_gamma is None else gamma + done * (args.final_gamma - gamma),
-        max_kl=args.max_kl * (1 - args.anneal_kl * done),
-        bonus_weight=args.bonus_weight * max(0, 1 - step / args.bonus_timesteps),
-    )
+    done = step / args.total_timesteps
+    gamma, max_kl = args.gamma, args.max_kl
+    if args.final_gamma is not None:
+        gamma += done * (args.final_gamma - args.gamma)
+    if args.anneal_kl:
+        max_kl *= 1 - done
+    bonus_weight = args.bonus_weight * max(0, 1 - step / args.bonus_timesteps)
+    return replace(args, gamma=gamma, max_kl=max_kl, bonus_weight=bonus_weight)
 
 
-def evaluate(agent: Agent, envs: Envs, args: Args, directory: Path | None = None) -> list[Outcome]:
-    """Whole episodes of the most likely actions, on this rank alone. Training is not disturbed."""
-    with examination(envs, args, directory) as exam:
-        for obs in exam.episodes():
-            while exam.playing:
-                obs = exam.step(agent.act(obs))
-    return exam.outcomes
+def evaluate(agent: Agent, envs: Envs, args: Args) -> list[Episode]:
+    """Play in `envs`, one environment made for evaluation. Training is undisturbed."""
+    max_steps = args.eval_max_steps or envs.time_limit or 27_000
+    seeds = derive_seeds(args.seed, "evaluation", args.eval_episodes)
+    episodes = []
+    for seed in progress(seeds, desc="evaluating", delay=3, leave=False):
+        with seeded(seed):
+            obs, _ = envs.reset(seed=[seed])
+            while True:
+                actions = agent.act(obs, sample=args.eval_actions == "sampled")
+                obs, _, _, _, info = envs.step(actions.numpy())
+                episode = episode_of(info, 0)
+                if episode.ended or episode.length >= max_steps:
+                    break
+        episodes.append(episode)
+    return episodes
 
 
 # ---- Training ----
@@ -624,54 +741,436 @@ def evaluate(agent: Agent, envs: Envs, args: Args, directory: Path | None = None
 
 def train(args: Args) -> dict[str, Any]:
     """Train, evaluate, and return what is written to result.json. All ranks call this."""
-    with redirect_stderr(sys.stderr if world().rank == 0 else None):  # one of them says it
-        args, device = set_up(args)
-    with closing(make_envs(args, args.num_envs)) as envs:
-        agent, rollout = Agent(envs, args, device), Rollout(envs, args)
-        if args.init_from and not args.resume and world().rank == 0:
-            load_agent(args.init_from, agent, envs, args)
-        learned = agent.critic if args.agent == "trpo" else agent
-        optimizer = Adam(learned.parameters(), args.learning_rate, eps=1e-5, fused=True)
+    with SharedRun(args) as run, closing(make_envs(args, args.num_envs)) as envs:
+        agent = Agent(envs, args, run.device)
+        rollout = Rollout(envs, args)
+        # Under TRPO, only the weights that the value loss depends on get a gradient for Adam.
+        optimizer = Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
+        run.start(lambda: dict(envs=envs, agent=agent, optimizer=optimizer))  # all that is saved
 
-        with shared_run(args, envs=envs, agent=agent, optimizer=optimizer) as run:
-            purpose = f"training from {run.step} on rank {world().rank}"
-            obs, _ = envs.reset(seed=derive_seeds(args.seed, purpose, args.num_envs))
-            while all_continue(run):
-                set_learning_rate(optimizer, args, run.step)
-                limit_noise(agent, args, run.step)
-                now = scheduled(args, run.step)
-                envs.set_attr("shaping", now)
+        obs, _ = envs.reset(seed=run.seeds(args.num_envs))
+        while run.continues():
+            now = scheduled(args, run.step)
+            limit_noise(agent, args, run.step)
+            if args.anneal_lr:
+                set_learning_rate(optimizer, 1 - run.step / args.total_timesteps)
 
-                with failing_together():
-                    obs, episodes = collect(envs, obs, agent, rollout)
-                advantages, returns = estimate_advantages(agent, rollout, now)
-                batch = standardised_batch(agent, rollout, advantages, returns)
-                metrics = update_agent(agent, optimizer, batch, now.max_kl, args)
-                # Only now, so that the update saw each observation just as the acting policy did.
-                agent.obs_normalizer.update(batch.obs)
+            with run.between_updates():
+                obs, episodes = collect(envs, obs, agent, rollout, now)
+            advantages, returns = estimate_advantages(agent, rollout, now)
+            batch = standardised_batch(agent, rollout, advantages, returns)
+            metrics = update_agent(agent, optimizer, batch, now)
+            check_agreement(agent)
 
-                check_agreement(agent)
-                run.advance(len(batch.obs) * world().size, all_episodes(episodes))
-                run.log(metrics)
-            return dict(world().bcast(run.finish(lambda: evaluate(agent, envs, args, run.dir))))
+            run.advance(len(batch.obs) * world().size, episodes)
+            run.log(metrics | {"charts/learning_rate": optimizer.param_groups[0]["lr"]})
+        return run.finish()
 
 
-# ---- The algorithm ends here. The rest sets up the machine and keeps the run directory. ----
+# ---- The algorithm ends here. The rest keeps the run directory and reads the command line. ----
+#
+# It uses `Args`, `PRESETS`, `make_envs`, `Agent`, `evaluate`, and the parts "agent" and "envs".
 
-SMALL_NETWORK, USEFUL_THREADS = True, 1  # what --device auto and --num-threads go by
-WITH_WEIGHTS: tuple[str, ...] = "hidden_size", "num_hidden_layers", "critic_norm"  # for --init-from
-WITH_WEIGHTS += "rescale_actions", "skip_frames", "mirror_frames"
-WITH_WEIGHTS += "relative_observations", "coached"
+FORMAT = 4  # of the run directory
+SOURCE = Path(__file__).read_bytes()  # as imported: people go on editing while it runs
+STOPS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")]
+# A run may be someone else's. So no file gives the first of these, and only a resume the second.
+ONLY_GIVEN = {"resume", "auto_resume", "evaluate", "config", "run_dir", "device"}
+PRIVATE = {"log_dir", "exp_name", "max_minutes", "capture_video"}
+PRIVATE |= {"track", "wandb_project_name", "wandb_entity"}
 
 
-def load_agent(directory: Path, agent: Agent, envs: Envs, args: Args) -> int:
-    """Load the policy that a saved run plays, and return the run's steps."""
-    step = int(load_checkpoint(directory / "checkpoint.pt", agent=agent, envs=envs)["global_step"])
-    # An input that never varied there, like the obstacle on a flat track, still has its random
-    # first weights. Zero ones give the same policy, and no shock when the input comes alive.
-    for network in (agent.actor, agent.critic) if directory == args.init_from else ():
-        next(network.parameters()).data[:, agent.obs_normalizer.var < 1e-12] = 0
-    return step
+class UserError(Exception):
+    """A mistake that the user can mend. It gets a message, where a bug gets a traceback."""
+
+
+class SaveError(Exception):
+    """A file of the run could not be written."""
+
+
+@contextmanager
+def user_error(advice: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turn errors of these kinds into a `UserError` of one line."""
+    try:
+        yield
+    except kinds as error:
+        cause = " ".join(str(error).split())
+        if isinstance(error, ValidationError):
+            fault = error.errors()[0]
+            cause = fault["msg"]
+            if fault["loc"]:
+                cause = f"{as_flag(str(fault['loc'][0]))}: {cause}"
+        raise UserError(f"{advice}: {cause[:400]}") from error
+
+
+def as_flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def notify(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+# -- The machine, and seeds --
+
+
+def choose_device(args: Args) -> torch.device:
+    if args.device not in ("auto", "cpu"):
+        raise UserError(f"--device {args.device} is not available to this script; use cpu")
+    return torch.device("cpu")
+
+
+def describe_machine(args: Args, device: torch.device) -> dict[str, Any]:
+    return {"device": str(device), "precision": "float32", "ranks": world().size}
+
+
+@contextmanager
+def set_up(args: Args) -> Iterator[torch.device]:
+    """Choose the device and the threads, and seed the generators. None of it outlasts the block."""
+    device = choose_device(args)
+    threads_before = torch.get_num_threads()
+    threads = args.num_threads or 1
+    precision = describe_machine(args, device)["precision"]
+    notify(f"device {device}, precision {precision}, threads {threads}")
+    with ExitStack() as undo:
+        undo.callback(torch.set_num_threads, threads_before)
+        torch.set_num_threads(threads)
+        undo.enter_context(torch.accelerator.device_index(device.index))
+        undo.enter_context(seeded(derive_seeds(args.seed, "set-up", 1)[0]))
+        if args.capture_video and args.eval_episodes:  # fail now, and not at the end
+            with closing(make_envs(args, 1, evaluation=True)) as envs:
+                envs.reset(seed=[0])
+                with user_error("--capture-video cannot draw; see docs/runs.md", Exception):
+                    envs.render()
+        yield device
+
+
+def keep_freed_memory() -> None:
+    """Or the kernel zeroes each update's activations anew. It lasts as long as the process."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD
+        ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
+
+
+def derive_seeds(seed: int, purpose: str, count: int) -> list[int]:
+    """Seeds for one purpose. With `seed + i`, runs 1 and 2 would share all but one of theirs."""
+    sequence = np.random.SeedSequence(seed, spawn_key=tuple(purpose.encode()))
+    return [int(word) >> 1 for word in sequence.generate_state(count)]  # fits a signed 32-bit int
+
+
+def seed_globals(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the global generators. Afterwards they go on as if nothing had been drawn."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(gpus):
+        seed_globals(seed)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
+# -- The run --
+
+
+class Run(ExitStack):
+    """A run's step count, logs and checkpoints. Leaving it closes all that it has opened."""
+
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        self.args = args
+        self.resumed = run_to_resume(vars(args))
+        task = re.sub(r"[^\w.-]", "-", args.env_id)
+        name = f"{task}__{args.exp_name}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
+        # These are looked up now, because a simulator may change the working directory.
+        self.place = (self.resumed or args.run_dir or args.log_dir / name).absolute()
+        self.init_from = args.init_from.absolute() if args.init_from else None
+        self.files = hash_named_files(args)
+
+        self.step = self.first_step = 0
+        self.signal = 0  # the number of the one that asked the run to stop
+        self.returns: deque[float] = deque(maxlen=100)
+        self.history: list[dict[str, Any]] = []  # each invocation that has trained the run
+        self.old_result: dict[str, Any] = {}  # of a resumed run that had finished
+        self.is_done = self.is_cut_short = self.is_recorded = False
+        self.saved_at = -math.inf
+        self.wandb: Any = None
+        if args.track:
+            with user_error('--track needs: pip install ".[track]"', ImportError):
+                self.wandb = importlib.import_module("wandb")
+
+    def __enter__(self) -> Self:
+        self.device = self.enter_context(set_up(self.args))
+        return self
+
+    @property
+    def dir(self) -> Path:
+        return self.place.resolve()
+
+    def start(self, parts: Callable[[], dict[str, Any]]) -> None:
+        """Begin the run, or load it. `parts` names all that a checkpoint holds.
+
+        A part is a tensor, or has `state_dict` and `load_state_dict`. They are asked for at each
+        save, so the loop may replace one.
+        """
+        self.parts = parts
+        self.signals = self.enter_context(ExitStack())
+        for stop in STOPS:
+            # Only the main thread can catch one, and under nohup a hang-up stays ignored.
+            is_ignored = stop.name == "SIGHUP" and signal.getsignal(stop) == signal.SIG_IGN
+            if threading.current_thread() is threading.main_thread() and not is_ignored:
+                handler = signal.signal(stop, self.note_signal)
+                self.signals.callback(signal.signal, stop, handler or signal.SIG_DFL)
+        self.open()
+        self.first_step = self.step
+        seed_globals(self.seeds(1, "generators")[0])
+        self.started = time.perf_counter()
+
+    def note_signal(self, number: int, _frame: object) -> None:
+        self.signal = number
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a second Ctrl-C does not wait
+
+    def seeds(self, count: int, purpose: str = "environments") -> list[int]:
+        """They differ after each resume, so that no episode is played twice."""
+        return derive_seeds(self.args.seed, f"{purpose} from {self.step}", count)
+
+    def open(self) -> None:
+        parts = self.parts()
+        invocation = describe_invocation(self.args, self.device, parts["envs"], self.files)
+        if self.init_from and not self.resumed:
+            load_agent(self.init_from, parts["agent"], parts["envs"], self.args, strict=False)
+        self.hold_directory()
+        if self.resumed:
+            self.load(invocation)
+        else:
+            held = set(os.listdir(self.dir))
+            is_foreign = "config.json" in held and "run.json" not in held
+            if is_foreign or "checkpoint.pt" in held or "result.json" in held:
+                raise UserError(f"--run-dir {self.dir} already holds a run; go on with --resume")
+        self.history.append(invocation | {"first_step": self.step})
+        notify(f"run directory: {self.dir}")
+        self.bar = progress(initial=self.step, total=self.args.total_timesteps, unit="step")
+        self.enter_context(self.bar)
+
+    def hold_directory(self) -> None:
+        """Make it, and lock it against a second process."""
+        with user_error(f"cannot write to {self.dir}; change --run-dir or --log-dir", OSError):
+            if not self.dir.exists():
+                self.dir.mkdir(parents=True)
+                self.enter_context(self.removed_after_mistake(self.dir))
+            (self.dir / "run.lock").touch()
+        try:
+            self.enter_context(FileLock(self.dir / "run.lock", timeout=0, fallback_to_soft=False))
+        except Timeout as error:
+            raise UserError(f"{self.dir} is in use") from error
+        except OSError:
+            pass  # some clusters' file systems have no locks
+        if Path("/proc/self/fd").is_dir():  # Linux has a name for it that survives a renaming
+            handle = os.open(self.dir, os.O_RDONLY)
+            self.callback(os.close, handle)
+            self.place = Path(f"/proc/self/fd/{handle}")
+
+    @contextmanager
+    def removed_after_mistake(self, directory: Path) -> Iterator[None]:
+        """Some mistakes show only at the first step. They leave no new directory behind."""
+        try:
+            yield
+        except (UserError, gym.error.Error):
+            if self.step == 0:
+                shutil.rmtree(directory, ignore_errors=True)
+            raise
+
+    def load(self, invocation: dict[str, Any]) -> None:
+        checkpoint = load_checkpoint(self.dir / "checkpoint.pt", self.parts(), self.args)
+        self.step = checkpoint["global_step"]
+        self.returns.extend(checkpoint["recent_returns"])
+        self.history, result = read_records(self.dir)
+        has_new_settings = notice_changes(self.dir, invocation)
+        if result.get("finished") and result["steps"] == self.step:
+            self.old_result = result
+            self.is_done = not has_new_settings  # it may have ended before its last step
+
+    def continues(self) -> bool:
+        """Whether to go on training. Writes a checkpoint when one is due."""
+        now = time.perf_counter()
+        is_due = now - self.saved_at >= 60 * self.args.checkpoint_minutes
+        # A resume changes no file until it has learned something.
+        if is_due and (self.step > self.first_step or not self.resumed):
+            self.save()
+        has_work = self.step < self.args.total_timesteps and not self.is_done
+        is_out_of_time = now - self.started >= 60 * (self.args.max_minutes or math.inf)
+        self.is_cut_short = has_work and (is_out_of_time or self.signal != 0)
+        return has_work and not self.is_cut_short
+
+    @contextmanager
+    def between_updates(self) -> Iterator[None]:
+        """The parts are whole in this block, so an error in it saves them on the way out."""
+        try:
+            yield
+        except FloatingPointError:
+            raise  # the last checkpoint is from before the bad numbers
+        except Exception:
+            if self.step > self.first_step:
+                with suppress(Exception):  # the first error is the one to show
+                    self.save()
+            raise
+
+    def advance(self, steps: int, episodes: list[Episode]) -> None:
+        """Count the steps of a whole update, and log the episodes that they ended."""
+        before = self.step
+        self.step += steps
+        for number, episode in enumerate(episodes, start=1):
+            scalars = {f"info/{key}": value for key, value in episode.numbers().items()}
+            scalars["charts/episodic_return"] = episode.score
+            scalars["charts/episodic_length"] = episode.length
+            # They are spread over the steps, because TensorBoard shows only one point a step.
+            self.write(scalars, before + number * steps // len(episodes))
+            self.returns.append(episode.score)
+        if episodes:
+            self.bar.set_postfix_str(f"return {fmean(self.returns):.1f}", refresh=False)
+        try:
+            self.bar.update(steps)
+        except OSError:  # standard error has closed
+            self.signal = self.signal or signal.SIGTERM
+
+    def log(self, scalars: dict[str, float]) -> None:
+        rate = (self.step - self.first_step) / (time.perf_counter() - self.started)
+        self.write(scalars | {"charts/SPS": rate}, self.step)
+
+    def write(self, scalars: dict[str, float], step: int) -> None:
+        for tag, value in scalars.items():
+            self.writer.add_scalar(tag, value, step)
+        if self.wandb:
+            self.wandb.log(scalars | {"global_step": step})
+
+    @cached_property
+    def writer(self) -> Any:
+        """TensorBoard's `SummaryWriter`. It is opened at its first use, and W&B with it."""
+        # With this module, TensorBoard does without TensorFlow, which crashes beside triton.
+        sys.modules.setdefault("tensorboard.compat.notf", ModuleType("notf"))
+        from torch.utils.tensorboard import SummaryWriter
+
+        settings = without_free_text(self.history[-1]["settings"])
+        if self.wandb:
+            self.start_tracking(settings)
+        while any(self.dir.glob(f"events.out.tfevents.{int(time.time())}.*")):
+            time.sleep(0.05)  # files are read in the order of the seconds in their names
+        # purge_step hides what a killed run logged after its last checkpoint.
+        writer = SummaryWriter(self.place, purge_step=self.first_step + 1, max_queue=1000)
+        writer.add_text("hyperparameters", f"```\n{json.dumps(settings, indent=2)}\n```", self.step)
+        return self.enter_context(writer)
+
+    def start_tracking(self, settings: dict[str, Any]) -> None:
+        """W&B gets neither the command nor its output, since they hold --env-kwargs in full."""
+        first = next(invocation for invocation in self.history if "time" in invocation)
+        origin = json.dumps({key: value for key, value in first.items() if key != "settings"})
+        with user_error("--track cannot start; see `wandb login`", self.wandb.Error):
+            tracked = self.wandb.init(
+                entity=self.args.wandb_entity,
+                project=self.args.wandb_project_name,
+                name=self.dir.name,
+                id=sha256(origin.encode()).hexdigest()[:16],  # the same after a resume
+                resume="allow",
+                settings={"x_disable_meta": True, "console": "off"},
+            )
+        self.enter_context(tracked)
+        self.wandb.config.update(settings, allow_val_change=True)
+        self.wandb.define_metric("*", step_metric="global_step")
+
+    def save(self) -> None:
+        parts = self.parts()
+        if not self.resumed and not self.is_recorded:
+            self.record(self.dir)  # first, so that no checkpoint is without its settings
+        save_checkpoint(self.dir / "checkpoint.pt", parts, self.step, list(self.returns))
+        if not self.is_recorded or not (self.dir / "config.json").exists():
+            self.record(self.dir)
+        if self.args.keep_checkpoints:
+            kept = self.dir / "checkpoints" / str(self.step)
+            self.record(kept)
+            policy = {"agent": parts["agent"], "envs": parts["envs"]}
+            save_checkpoint(kept / "checkpoint.pt", policy, self.step, [])
+        self.writer.flush()
+        self.saved_at = time.perf_counter()
+
+    def record(self, directory: Path) -> None:
+        """Write down what trains the run now. An earlier, other script keeps its text."""
+        write_json(directory / "run.json", {"invocations": self.history})
+        script = directory / "script.py"
+        if script.exists() and script.read_bytes() != SOURCE:
+            script.replace(directory / f"script-{hash_file(script)[:8]}.py")
+        with writing(script) as file:
+            file.write(SOURCE)
+        settings = self.history[-1]["settings"]
+        write_json(directory / "config.json", {"format_version": FORMAT} | settings)
+        (directory / "result.json").unlink(missing_ok=True)
+        self.is_recorded = True
+
+    def finish(self, **more: Any) -> dict[str, Any]:
+        """Save. Then exit if a signal asked for it, or evaluate and return the result."""
+        if self.old_result and self.step == self.first_step and not self.is_cut_short:
+            notify("this run has finished; --evaluate plays it, and more steps extend it")
+            return self.old_result
+        seconds = time.perf_counter() - self.started
+        training = more | {
+            "seconds": seconds,
+            "steps_per_second": (self.step - self.first_step) / seconds or None,
+            "train_return_mean": fmean(self.returns) if self.returns else None,
+            "run_dir": str(self.dir),
+        }
+        self.save()
+        unfinished = make_result(self.step, []) | training | {"finished": False}
+        write_json(self.dir / "result.json", unfinished)
+        self.bar.close()
+        self.signals.close()
+        if self.signal:
+            notify(f"stopped at step {self.step}; go on with: {resume_command(self.dir)}")
+            sys.exit(128 + self.signal)
+
+        self.parts()["envs"].close()  # a simulator may allow only one instance
+        result = make_result(self.step, [])
+        if self.args.eval_episodes:
+            with closing(make_envs(self.args, 1, evaluation=True)) as envs:
+                result = examine(self.dir, self.parts()["agent"], envs, self.args)
+            for name in "return_mean", "return_std", "length_mean":
+                self.write({f"eval/{name}": result[f"eval_{name}"]}, self.step)
+        result |= training | {"finished": not self.is_cut_short, "run_dir": str(self.dir)}
+        write_json(self.dir / "result.json", result)
+        return result
+
+
+def progress(items: Any = None, **settings: Any) -> Any:
+    """A progress bar, which writes seldom when it goes to a file."""
+    return tqdm(items, mininterval=0.5 if sys.stderr.isatty() else 30, miniters=0, **settings)
+
+
+def resume_command(directory: Path) -> str:
+    if __name__ != "__main__":
+        return f"train(Args(resume={str(directory)!r}))"
+    launcher = ["mpiexec", "-n", str(world().size)] if world().size > 1 else []
+    return shlex.join([*launcher, "python", sys.argv[0], "--resume", str(directory)])
+
+
+# -- Ranks --
+
+
+class Alone:
+    """Stands in for MPI's communicator where there is no MPI library."""
+
+    rank, size = 0, 1
+
+    def allgather(self, own: Any) -> list[Any]:
+        return [own]
+
+    def bcast(self, own: Any) -> Any:
+        return own
 
 
 @cache
@@ -683,8 +1182,7 @@ def world() -> Any:
         communicator: Any = MPI.COMM_WORLD
     except (ImportError, RuntimeError, OSError):
         notify("notice: found no MPI library, so this is the only rank")
-        communicator = SimpleNamespace(rank=0, size=1, allgather=lambda own: [own])
-        communicator.bcast = communicator.allreduce = lambda own: own
+        communicator = Alone()
     counts = "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE"
     tasks = next((os.environ[name] for name in counts if name in os.environ), "1")
     if communicator.size == 1 and tasks != "1":
@@ -693,543 +1191,573 @@ def world() -> Any:
     return communicator
 
 
-@contextmanager
-def shared_run(args: Args, **parts: Any) -> Iterator[Any]:
-    """Rank 0's `Run`, or another rank's stand-in, with rank 0's step and `parts` on all."""
-    run: Any = Run(args, **parts) if world().rank == 0 else Follower()
-    run.history[-1]["ranks"] = world().size
-    with run if world().rank == 0 else catch_stops(run):
-        run.step, states = world().bcast((run.step, states_of(parts)))
-        for name, part in parts.items():
-            part.load_state_dict(states[name])
-        seed_everything(args.seed, f"training from {run.step} on rank {world().rank}")
-        yield run
-
-
-class Follower:
-    """Stands in for `Run` on the ranks that write nothing."""
-
-    step, signal, history = 0, 0, [dict[str, Any]()]
-    continues = log = finish = lambda *_: True
-
-    def advance(self, steps: int, _episodes: list[Episode]) -> None:
-        self.step += steps
-
-
-def all_continue(run: Any) -> bool:
-    """Rank 0 decides, but a signal to any rank stops them all, after the same update."""
-    votes, signals = zip(*world().allgather((run.continues(), run.signal)), strict=True)
-    if any(signals):
-        run.signal = max(signals)
-    return all(votes) and not any(signals)
-
-
-def all_episodes(own: list[Episode]) -> list[Episode]:
-    """Every rank's, each on a step of its own."""
-    size, rank = world().size, world().rank
-    spread = [episode._replace(step=(episode.step - 1) * size + rank + 1) for episode in own]
-    return sorted(world().allreduce(spread))
-
-
-@contextmanager
-def failing_together() -> Iterator[None]:
-    """An error on one rank is raised on all, so that rank 0 saves the last whole update."""
-    try:
-        yield
-    except Exception:
-        world().allgather(True)
-        raise
-    if any(world().allgather(False)):
-        raise ChildProcessError("another rank has failed")
-
-
-def check_agreement(agent: nn.Module) -> None:
-    weights = b"".join(tensor.numpy().tobytes() for tensor in agent.state_dict().values())
-    if len(set(world().allgather(sha256(weights).digest()))) > 1:
-        raise RuntimeError("the ranks' weights differ: an update used data that was not averaged")
-
-
-# ---- Run directory and command line: the same in every script ----
-
-SOURCE = Path(__file__).read_bytes()  # as imported: people go on editing while it runs
-# These are never taken from a file. The private ones are taken from a run only to resume it.
-TYPED = {"resume", "auto_resume", "evaluate", "config", "run_dir", "device", "initial_peers"}
-PRIVATE = {"exp_name", "log_dir", "max_minutes", "track", "wandb_project_name", "wandb_entity"}
-PRIVATE |= {"host_maddrs", "announce_maddrs", "client_mode"}
-
-
-class UserError(Exception):
-    """A mistake that the user can mend. It gets a message, where a bug gets a traceback."""
-
-
-@contextmanager
-def user_error(advice: str, *kinds: type[Exception]) -> Iterator[None]:
-    try:
-        yield
-    except kinds as error:
-        cause = str(error)
-        if isinstance(error, ValidationError) and (fault := error.errors()[0])["loc"]:
-            cause = f"--{fault['loc'][0]}: {fault['msg']}".replace("_", "-")
-        raise UserError(f"{advice}: {' '.join(cause.split())[:400]}") from error
-
-
-def notify(text: str, end: str = "\n") -> None:
-    try:
-        print(text, end=end, file=sys.stderr or io.StringIO(), flush=True)
-    except (OSError, ValueError):  # it is closed, or Ctrl-C has ended `tee`: go on in silence
-        sys.stderr = io.StringIO()
-
-
-CONSOLE = SimpleNamespace(write=partial(notify, end=""))
-PAUSE = 0.5 if os.isatty(2) else 30  # seconds between lines of progress
-progress: Any = partial(tqdm, file=CONSOLE, mininterval=PAUSE, miniters=0, unit="step")
-
-
-def set_up(args: Args) -> tuple[Args, torch.device]:
-    """Settle the settings, then tune and seed this process."""
-    if not isinstance(args, Settled):  # from Python: what differs from its default counts as typed
-        defaults = vars(Args(env_id=args.env_id)) | {"env_id": Args.env_id}
-        args = settle({name: x for name, x in vars(args).items() if x != defaults[name]})
-    name = args.device.replace("auto", "cpu" if SMALL_NETWORK else "cuda")
-    why = " (no GPU: the network is small)" if args.device == "auto" and SMALL_NETWORK else ""
-    try:
-        torch.ones(1, device=name).add(1).item()  # a GPU can be there, and still lack kernels
-    except Exception as error:
-        name, why = "cpu", f" (no GPU: {str(error).splitlines()[0]}; see the README)"
-        if args.device != "auto":
-            raise UserError(f"--device {args.device} does not work; use cpu{why}") from error
-    device, cores = torch.device(name), min(torch.get_num_threads(), joblib.cpu_count())
-    torch.set_num_threads(threads := args.num_threads or min(cores, USEFUL_THREADS))
-    notify(f"device {name}, precision {precision(args, device)}, threads {threads}{why}")
-    if platform.libc_ver()[0] == "glibc":  # keep freed activations, or the kernel zeroes them anew
-        ctypes.CDLL(None).mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD
-        ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
-    if args.capture_video and args.eval_episodes:  # fail now, not at the end
-        adapters.check_drawing(make_envs(args, 1, evaluation=True))
-    seed_everything(args.seed, "set-up")
-    return args, device
-
-
-def precision(args: Args, device: torch.device) -> str:
-    """A CPU without bfloat16 instructions emulates them slowly, and a GPU has time to spare."""
-    native = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
-    best = "bfloat16" if native else "float32"
-    return str(getattr(args, "precision", "float32")).replace("auto", best)
-
-
-def seed_everything(seed: int, purpose: str) -> None:
-    adapters.seed_globals(seed, purpose)
-    torch.manual_seed(derive_seeds(seed, f"torch for {purpose}", 1)[0])
-
-
-@contextmanager
-def examination(
-    envs: Envs, args: Args, directory: Path | None, purpose: str = "evaluation"
-) -> Iterator[adapters.Exam]:
-    """Episodes on seeds for this purpose alone. The global generators then go on as they were."""
-    gpus = range(torch.cuda.device_count() * torch.cuda.is_initialized())
-    with torch.random.fork_rng(gpus), adapters.fork_globals():
-        seed_everything(args.seed, purpose)
-        with closing(make_envs(args, 1, evaluation=True)) as own:
-            yield adapters.Exam(own, envs, args, purpose, directory, progress)
-
-
-class Run(ExitStack):
-    """A run's directory, step count and logs. `parts` have `state_dict` and `load_state_dict`."""
-
-    def __init__(self, args: Args, **parts: Any) -> None:
-        super().__init__()
-        game, now = re.sub(r"[^\w.-]", "-", args.env_id), f"{datetime.now():%Y%m%d-%H%M%S-%f}"
-        new = args.log_dir / f"{game}__{args.exp_name}__{args.seed}__{now}"
-        self.args, self.parts, self.dir = args, parts, args.resume or args.run_dir or new
-        self.step = self.first_step = self.signal = 0
-        self.mid_update = self.cut_short = self.recorded = self.is_done = False
-        self.returns, self.saved_at = deque[float](maxlen=100), -math.inf
-        self.result: dict[str, Any] = {}  # of a resumed run that had finished
-        self.history = [describe(args, parts["envs"], parts["agent"].device)]
-        states_of(parts)  # find out now, and not in hours, if one cannot be saved
-        scheduled = [part.optimizer for part in parts.values() if isinstance(part, LRScheduler)]
-        for optimizer in (part for part in parts.values() if isinstance(part, Optimizer)):
-            optimizer.register_step_pre_hook(lambda *_: setattr(self, "mid_update", True))
-            for group in optimizer.param_groups if optimizer not in scheduled else ():
-                group["lr_ratio"] = group["lr"] / args.learning_rate
-        with user_error('--track needs: pip install ".[track]"', ImportError):
-            self.wandb: Any = args.track and import_module("wandb")
+class SharedRun(Run):
+    """One run on all ranks. Rank 0 alone reads and writes files, logs, and evaluates."""
 
     def __enter__(self) -> Self:
-        with user_error(f"cannot write to {self.dir}; change --run-dir or --log-dir", OSError):
-            self.dir.mkdir(parents=True, exist_ok=True)
-            (self.dir / "run.lock").touch()
-        with ExitStack() as undo:
-            undo.push(self)
-            # Some clusters' file systems have no locks, and a marker would outlive a killed job.
-            with suppress(OSError), user_error(f"{self.dir} is in use", Timeout):
-                self.enter_context(FileLock(self.dir / "run.lock", 0, fallback_to_soft=False))
-            self.stops = self.enter_context(catch_stops(self))
-            self.load() if self.args.resume else self.begin()
-            undo.pop_all()
-        notify(f"run directory: {self.dir}")
-        self.bar = self.enter_context(progress(initial=self.step, total=self.args.total_timesteps))
-        seed_everything(self.args.seed, f"training from {self.step}")
-        self.started = time.perf_counter()
-        return self
+        self.is_first = world().rank == 0  # before the handlers of signals: MPI sets its own
+        with redirect_stderr(sys.stderr if self.is_first else io.StringIO()):
+            return super().__enter__()
 
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        """Save the last whole update on the way out, unless its numbers are to blame."""
-        crashed = isinstance(error, Exception) and not isinstance(error, FloatingPointError)
-        if crashed and self.step > self.first_step and not self.mid_update:
-            with suppress(Exception):  # the first error is the one to show
-                self.save()
-        super().__exit__(kind, error, traceback)
+    def seeds(self, count: int, purpose: str = "environments") -> list[int]:
+        return super().seeds(count, f"{purpose} of rank {world().rank}")
 
-    def begin(self) -> None:
-        held = set(os.listdir(self.dir))
-        foreign = "config.json" in held and "run.json" not in held
-        if foreign or held & {"checkpoint.pt", "result.json"}:
-            raise UserError(f"--run-dir {self.dir} already holds a run; go on with --resume")
-        self.record(self.dir)
-        self.save()
-
-    def load(self) -> None:
-        history, changes = compare_with_saved(self.dir, self.args, self.parts["envs"])
-        for name in changes.intersection(getattr(self.parts.get("replay"), "depends_on", ())):
-            raise UserError(f"its replay is from another {name}; start a new run with --init-from")
-        saved = load_checkpoint(self.dir / "checkpoint.pt", **self.parts)
-        self.step = self.first_step = saved["global_step"]
-        self.history = [*history, self.history[0] | {"first_step": self.step}]
-        self.returns.extend(saved["recent_returns"])
-        result = read_json(self.dir / "result.json", missing_ok=True)
-        result.setdefault("finished", self.step >= self.args.total_timesteps)  # format 1 lacks it
-        if result["finished"] and result.get("steps") == self.step:
-            self.result, self.is_done = result, changes <= {"code", "script"}
+    def open(self) -> None:
+        if self.is_first:
+            super().open()
+        if world().size > 1:
+            self.step, states = world().bcast((self.step, get_states(self.parts())))
+            set_states(self.parts(), states)
 
     def continues(self) -> bool:
-        """Whether to go on training. Writes a checkpoint when one is due."""
-        now = time.perf_counter()
-        if self.step > self.first_step and now - self.saved_at >= 60 * self.args.checkpoint_minutes:
-            self.save()
-        has_work = self.step < self.args.total_timesteps and not self.is_done
-        out_of_time = now - self.started >= 60 * (self.args.max_minutes or math.inf)
-        self.cut_short = has_work and (out_of_time or bool(self.signal))
-        return has_work and not self.cut_short
+        """Rank 0 decides, but a signal to any rank stops them all, after the same update."""
+        self.signal = max(*world().allgather(self.signal), self.signal)
+        return bool(world().bcast(self.is_first and super().continues()))
+
+    @contextmanager
+    def between_updates(self) -> Iterator[None]:
+        """An error on one rank is raised on all, so that rank 0 saves the last whole update."""
+        with super().between_updates():
+            try:
+                yield
+            except Exception:
+                world().allgather(True)
+                raise
+            if any(world().allgather(False)):
+                raise ChildProcessError("another rank has failed")
 
     def advance(self, steps: int, episodes: list[Episode]) -> None:
-        """Count the steps of a whole update, and log the episodes that they ended."""
-        self.step, self.mid_update = self.step + steps, False
-        for episode in episodes:
-            self.write(episode.scalars(), self.first_step + episode.step)
-            self.returns.append(episode.score)
-            self.bar.set_postfix_str(f"return {fmean(self.returns):.1f}", refresh=False)
-        self.bar.update(steps)
-
-    def log(self, scalars: dict[str, float]) -> None:
-        if not math.isfinite(scalars.get("losses/loss", 0)):
-            raise FloatingPointError(f"non-finite loss at step {self.step}")
-        rate = (self.step - self.first_step) / (time.perf_counter() - self.started)
-        learning_rate = self.parts["optimizer"].param_groups[0]["lr"]
-        self.write({"charts/SPS": rate, "charts/learning_rate": learning_rate} | scalars, self.step)
+        own = [episode._replace(info=episode.numbers()) for episode in episodes]
+        of_ranks = world().allgather(own)
+        if self.is_first:
+            super().advance(steps, [episode for of_rank in of_ranks for episode in of_rank])
+        else:
+            self.step += steps
 
     def write(self, scalars: dict[str, float], step: int) -> None:
-        for tag, value in scalars.items():
-            self.writer.add_scalar(tag, value, step)
-        if self.wandb:
-            self.wandb.log(scalars | {"global_step": step})
-
-    @cached_property
-    def writer(self) -> SummaryWriter:
-        shown = adapters.without_secrets(self.history[-1]["settings"])
-        if self.wandb:  # it would upload the command and its output, which may hold a secret
-            options = dict(x_disable_meta=True, console="off", run_name=self.dir.name)
-            first = next(call for call in self.history if "time" in call)
-            birth = json.dumps({key: x for key, x in first.items() if key != "settings"})
-            options["run_id"] = sha256(birth.encode()).hexdigest()[:16]
-            place = self.args.wandb_entity, self.args.wandb_project_name
-            with user_error("--track cannot start; see `wandb login`", self.wandb.Error):
-                self.enter_context(self.wandb.init(*place, resume="allow", settings=options))
-            self.wandb.config.update(shown, allow_val_change=True)
-            self.wandb.define_metric("*", step_metric="global_step")
-        while any(self.dir.glob(f"events.out.tfevents.{int(time.time())}.*")):
-            time.sleep(0.05)  # files are read in the order of the seconds in their names
-        # purge_step hides what a killed run logged after its last checkpoint.
-        writer = SummaryWriter(self.dir, purge_step=self.first_step + 1, max_queue=1000)
-        writer.add_text("hyperparameters", f"```\n{json.dumps(shown, indent=2)}\n```", self.step)
-        self.callback(writer.close)
-        return writer
+        if self.is_first:
+            super().write(scalars, step)
 
     def save(self) -> None:
-        self.writer.flush()
-        save_checkpoint(self.dir / "checkpoint.pt", self.step, [*self.returns], **self.parts)
-        if not self.recorded:  # a resume changes nothing until it has something to save
-            self.record(self.dir)
-        if self.args.keep_checkpoints:
-            self.record(kept := self.dir / "checkpoints" / str(self.step))
-            agent, envs = self.parts["agent"], self.parts["envs"]
-            save_checkpoint(kept / "checkpoint.pt", self.step, [], agent=agent, envs=envs)
-        self.saved_at = time.perf_counter()
+        if self.is_first:
+            super().save()
 
-    def record(self, directory: Path) -> None:
-        """Write down what trains the run now. An earlier, other script keeps its text."""
-        write_json(directory / "run.json", {"invocations": self.history})
-        if (script := directory / "script.py").exists() and (old := script.read_bytes()) != SOURCE:
-            script.replace(script.with_stem(f"script-{sha256(old).hexdigest()[:8]}"))
-        write_whole(script, lambda file: file.write(SOURCE))
-        write_json(directory / "config.json", self.history[-1]["settings"])
-        (directory / "result.json").unlink(missing_ok=True)
-        self.recorded = True
-
-    def finish(self, evaluate: Callable[[], list[Outcome]], **known: Any) -> dict[str, Any]:
-        """Save; then exit if a signal asked for it, or evaluate and return the result."""
-        if self.result and self.step == self.first_step and not self.cut_short:
-            notify("this run has finished; --evaluate plays it, and more steps extend it")
-            return self.result
-        known["seconds"], known["run_dir"] = time.perf_counter() - self.started, str(self.dir)
-        known["steps_per_second"] = (self.step - self.first_step) / known["seconds"] or None
-        known["train_return_mean"] = fmean(self.returns) if self.returns else None
-        self.save()
-        write_json(self.dir / "result.json", make_result(self.step, [], **known, finished=False))
-        for part in self.bar, self.stops, self.parts["envs"]:  # a simulator may allow one instance
-            part.close()
-        if self.signal:
-            script = ["python", sys.argv[0]] if sys.argv[0].endswith(".py") else sys.argv[:1]
-            command = shlex.join([*script, "--resume", str(self.dir)])
-            notify(f"stopped at step {self.step}; go on with: {command}")
-            sys.exit(128 + self.signal)
-        result = make_result(self.step, evaluate(), **known, finished=not self.cut_short)
-        write_json(self.dir / "result.json", result)
-        names = ("return_mean", "return_std", "length_mean") if result["eval_episodes"] else ()
-        self.write({f"eval/{name}": result[f"eval_{name}"] for name in names}, self.step)
-        return result
+    def finish(self, **more: Any) -> dict[str, Any]:
+        return dict(world().bcast(super().finish(**more) if self.is_first else None))
 
 
-def catch_stops(run: Any) -> ExitStack:
-    """Until the stack is closed, a stop signal only sets `run.signal`."""
-
-    def note(number: int, _frame: object) -> None:
-        run.signal = number
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # a second Ctrl-C does not wait
-
-    stack = ExitStack()
-    for stop in adapters.STOPS if threading.current_thread() is threading.main_thread() else ():
-        if stop.name != "SIGHUP" or signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
-            stack.callback(signal.signal, stop, signal.signal(stop, note) or signal.SIG_DFL)
-    return stack
+# -- Checkpoints --
 
 
-def describe(args: Args, envs: Envs, device: torch.device) -> dict[str, Any]:
-    """What makes a run what it is, for run.json."""
-    settings = json.loads(json.dumps(asdict(args), default=os.fspath))
-    task = {name: x for name, x in settings.items() if name not in TYPED | PRIVATE}
-    when = dict(command=shlex.join(sys.argv), time=datetime.now().astimezone().isoformat())
-    where = dict(first_step=0, device=str(device), precision=precision(args, device), ranks=1)
-    what = dict(script=Path(__file__).name, script_sha256=sha256(SOURCE).hexdigest())
-    return when | where | what | {"settings": settings} | adapters.identify(envs, task, __file__)
+def save_checkpoint(path: Path, parts: dict[str, Any], step: int, returns: list[float]) -> None:
+    if not all(weights.isfinite().all() for weights in parts["agent"].parameters()):
+        raise FloatingPointError(f"non-finite weights at step {step}")
+    header = {"format_version": FORMAT, "global_step": step, "recent_returns": returns}
+    checkpoint = header | get_states(parts)
+    with writing(path) as file:
+        torch.save(checkpoint, file)
 
 
-def compare_with_saved(directory: Path, args: Args, envs: Envs) -> tuple[list[Any], set[str]]:
-    """Say how today differs from a saved run. Returns its history, and what has changed."""
-    config, now = directory / "config.json", describe(args, envs, torch.device("cpu"))
-    history = read_json(directory / "run.json", missing_ok=True).get("invocations") or [{}]
-    history[-1].setdefault("settings", read_json(config))  # before format 3 it had none
-    saved = {"settings": read_config(config, "resume" if args.resume else "evaluate")}
-    changes = adapters.differences(history[-1] | saved, now, directory)
-    for change in changes.values():
-        notify(f"notice: {change}")
-    return history, set(changes)
+def get_states(parts: dict[str, Any]) -> dict[str, Any]:
+    states = {}
+    for name, part in parts.items():
+        state: Any = part if isinstance(part, Tensor) else part.state_dict()
+        if isinstance(part, Optimizer):  # it may train a weight that no other part holds
+            state["weights"] = trained_weights(part)
+        states[name] = as_plain(state, name)
+    return states
+
+
+def as_plain(value: Any, part: str) -> Any:
+    """`value` on the CPU. What `torch.load(weights_only=True)` could not read is refused."""
+    if isinstance(value, Tensor):
+        return value.detach().cpu()
+    if isinstance(value, dict):
+        return {as_plain(key, part): as_plain(inner, part) for key, inner in value.items()}
+    if type(value) in (list, tuple, set):
+        return type(value)(as_plain(inner, part) for inner in value)
+    if value is None or type(value) in (bool, int, float, str, bytes):
+        return value
+    raise UserError(f"cannot save {part}: {type(value)} is no tensor or plain Python value")
+
+
+def trained_weights(optimizer: Optimizer) -> list[Tensor]:
+    return [weights for group in optimizer.param_groups for weights in group["params"]]
+
+
+def load_checkpoint(
+    path: Path, parts: dict[str, Any], args: Args, strict: bool = True
+) -> dict[str, Any]:
+    """Load `parts`, each of which refuses a state that does not fit it. Returns the checkpoint."""
+    with user_error(f"cannot load {path}", Exception):
+        checkpoint: dict[str, Any] = torch.load(path, "cpu", weights_only=True)
+        if checkpoint["format_version"] > FORMAT:
+            raise ValueError("it is from a later release")
+        if checkpoint["format_version"] < FORMAT:
+            checkpoint = older_formats().upgrade_checkpoint(checkpoint, path, parts, args)
+        for name in parts:
+            if name not in checkpoint:
+                raise ValueError(f"it holds no {name}; --evaluate and --init-from need none")
+        set_states(parts, checkpoint, strict)
+    return checkpoint
+
+
+def set_states(parts: dict[str, Any], states: dict[str, Any], strict: bool = True) -> None:
+    for name, part in parts.items():
+        if name == "envs":
+            part.load_state_dict(states[name], strict)
+        elif isinstance(part, Tensor):
+            part.detach().copy_(states[name])
+        elif isinstance(part, Optimizer):  # the saved weights and moments, under today's settings
+            for weights, saved in zip(trained_weights(part), states[name]["weights"], strict=True):
+                weights.detach().copy_(saved)
+            part.load_state_dict(part.state_dict() | {"state": states[name]["state"]})
+        else:
+            part.load_state_dict(states[name])
+    for part in parts.values():
+        if isinstance(part, LRScheduler):  # it goes on from the rate that it had reached
+            for group, rate in zip(part.optimizer.param_groups, part.get_last_lr(), strict=True):
+                group["lr"] = rate
+
+
+def load_agent(
+    directory: Path, agent: Agent, envs: Envs, args: Args, strict: bool = True
+) -> dict[str, Any]:
+    """Load the policy that a saved run plays. Unless `strict`, the spaces may have changed."""
+    parts = {"envs": envs, "agent": agent}
+    return load_checkpoint(directory / "checkpoint.pt", parts, args, strict)
+
+
+def older_formats() -> Any:
+    with user_error("a run of an earlier release needs the plainrl package", ImportError):
+        return importlib.import_module("plainrl.formats")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[IO[bytes]]:
+    """Whenever the process dies or the disk fills, `path` is the old file or the new one."""
+    temporary = path.with_suffix(".tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(temporary, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    except (OSError, RuntimeError) as error:  # torch.save wraps the first in the second
+        temporary.unlink(missing_ok=True)
+        cause = error if isinstance(error, OSError) else error.__context__ or error
+        raise SaveError(f"cannot write {path}, and the last one stays: {cause}") from error
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    with writing(path) as file:
+        file.write(f"{json.dumps(content, indent=2)}\n".encode())
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with user_error(f"cannot read {path} as a JSON object", Exception):
+        return {**json.loads(path.read_bytes())}
+
+
+# -- Evaluating a saved run --
 
 
 def evaluate_saved(directory: Path, args: Args) -> dict[str, Any]:
     """Play the policy of a saved run, and return the result."""
-    args, device = set_up(args)
-    with closing(make_envs(args, 1)) as envs:
-        compare_with_saved(directory, args, envs)
-        agent = Agent(envs, args, device)
-    step = load_agent(directory, agent, envs, args)
-    return make_result(step, evaluate(agent, envs, args, directory))
+    directory, files = Path(directory).absolute(), hash_named_files(args)
+    with set_up(args) as device, closing(make_envs(args, 1, evaluation=True)) as envs:
+        notice_changes(directory, describe_invocation(args, device, envs, files))
+        return examine(directory, Agent(envs, args, device), envs, args)
 
 
-def make_result(step: int, outcomes: list[Outcome], **known: Any) -> dict[str, Any]:
-    packages = "torch", "numpy", "gymnasium", "ale_py", "mujoco", "mpi4py", "hivemind"
-    versions = {name.replace("_", "-"): version(name) for name in packages if name in sys.modules}
-    known["versions"] = {"python": platform.python_version()} | versions
-    usual = dict(steps=step, seconds=None, steps_per_second=None, finished=True)
-    return usual | adapters.summarise(outcomes) | known
-
-
-def write_whole(path: Path, write: Callable[[IO[bytes]], object]) -> None:
-    """Whenever the process dies or the disk fills, `path` is the old file or the new one."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+def examine(directory: Path, agent: Agent, envs: Any, args: Args) -> dict[str, Any]:
+    checkpoint = load_agent(directory, agent, envs, args)
     with ExitStack() as stack:
-        stack.callback(path.with_suffix(".tmp").unlink, missing_ok=True)
-        with open(path.with_suffix(".tmp"), "wb") as file:
-            write(file)
-            file.flush()
-            os.fsync(file.fileno())
-        path.with_suffix(".tmp").replace(path)
+        if args.capture_video and args.eval_episodes:
+            envs = stack.enter_context(closing(Filmed(envs, directory / "videos")))
+        episodes = evaluate(agent, envs, args)
+    result = make_result(checkpoint["global_step"], episodes)
+    if result["eval_episodes_cut"]:
+        notify(f"notice: --eval-max-steps cut off {result['eval_episodes_cut']} episodes")
+    if is_far_below(result["eval_returns"], checkpoint["recent_returns"]):
+        notify(
+            f"notice: it scores {result['eval_return_mean']:.4g}, far below the "
+            f"{fmean(checkpoint['recent_returns']):.4g} of its last training episodes. It may need "
+            "the randomness that it trained with (--eval-actions sampled), its last updates may "
+            "have harmed it, or this task may differ: in its keywords, or in an unseeded draw."
+        )
+    return result
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    write_whole(path, lambda file: file.write(f"{json.dumps(content, indent=2)}\n".encode()))
+def is_far_below(scores: list[float], training: list[float]) -> bool:
+    """By a fifth, and by more than four standard errors."""
+    if not scores or len(training) < 5:
+        return False
+    error = np.std(training) * math.sqrt(1 / len(scores) + 1 / len(training))
+    return bool(fmean(training) - fmean(scores) > max(4 * error, 0.2 * abs(fmean(training))))
 
 
-def read_json(path: Path, missing_ok: bool = False) -> dict[str, Any]:
-    with user_error(f"cannot read {path} as a JSON object", Exception):
-        return {} if missing_ok and not path.exists() else {**json.loads(path.read_bytes())}
+def make_result(step: int, episodes: list[Episode]) -> dict[str, Any]:
+    returns = [episode.score for episode in episodes]
+    result = {
+        "steps": step,
+        "seconds": None,
+        "steps_per_second": None,
+        "finished": True,
+        "eval_return_mean": fmean(returns) if episodes else None,
+        "eval_return_std": float(np.std(returns)) if episodes else None,
+        "eval_length_mean": fmean(episode.length for episode in episodes) if episodes else None,
+        "eval_episodes": len(episodes),
+        "eval_episodes_cut": sum(not episode.ended for episode in episodes),
+        "eval_returns": returns,
+    }
+    infos = [episode.numbers() for episode in episodes]
+    for key in sorted({key for info in infos for key in info}):
+        result[f"info/{key}"] = fmean(info[key] for info in infos if key in info)
+    versions = {"python": platform.python_version()}
+    for package in "torch", "numpy", "gymnasium", "ale_py", "mujoco", "mpi4py":
+        if package in sys.modules:
+            versions[package.replace("_", "-")] = version(package)
+    return result | {"versions": versions}
 
 
-def states_of(parts: dict[str, Any]) -> dict[str, Any]:
-    """The parts' states, on the CPU. One that `weights_only=True` could not load is refused."""
+class Filmed(VectorWrapper[Array, Array, Array]):
+    """Saves the first episode as a video in `folder`."""
 
-    def plain(x: Any, name: str) -> Any:
-        if isinstance(x, dict):
-            return {plain(key, name): plain(value, name) for key, value in x.items()}
-        if type(x) in (list, tuple, set):
-            return type(x)(plain(value, name) for value in x)
-        if not isinstance(x, Tensor | None) and type(x) not in (bool, int, float, str, bytes):
-            raise UserError(f"cannot save {name}: {type(x)} is no tensor or plain Python value")
-        return x.cpu() if isinstance(x, Tensor) else x
+    def __init__(self, envs: Envs, folder: Path) -> None:
+        import imageio.v2 as imageio  # slow to import, and seldom needed
 
-    return {name: plain(part.state_dict(), name) for name, part in parts.items()}
+        super().__init__(envs)
+        self.time_limit, self.resets = envs.time_limit, 0
+        path = folder / f"{datetime.now():%Y%m%d-%H%M%S-%f}.mp4"
+        with user_error(f"--capture-video cannot write {path}", OSError):
+            folder.mkdir(exist_ok=True)
+            path.touch()
+        self.video = imageio.get_writer(path, fps=envs.metadata["render_fps"], macro_block_size=2)
 
+    def reset(self, **options: Any) -> Any:
+        self.resets += 1
+        return self.film(self.env.reset(**options))
 
-def save_checkpoint(path: Path, step: int, returns: list[float], **parts: Any) -> None:
-    if not all(weights.isfinite().all() for weights in parts["agent"].parameters()):
-        raise FloatingPointError(f"non-finite weights at step {step}")
-    header = {"format_version": 3, "global_step": step, "recent_returns": returns}
-    write_whole(path, partial(torch.save, header | states_of(parts)))
+    def step(self, actions: Array) -> Any:
+        return self.film(self.env.step(actions))
 
+    def film(self, outcome: Any) -> Any:
+        if self.resets == 1:
+            frames: Any = self.env.render()
+            self.video.append_data(frames[0])
+        return outcome
 
-def load_checkpoint(path: Path, **parts: Any) -> dict[str, Any]:
-    """Load `parts`, and return the whole checkpoint."""
-    with user_error(f"cannot load {path}; use the script.py and settings that wrote it", Exception):
-        saved = {"envs": {}} | torch.load(path, "cpu", weights_only=True, mmap=True)
-        if saved["format_version"] > 3:
-            raise ValueError(f"its format is {saved['format_version']}")
-        if missing := ", ".join(name for name in parts if name not in saved):
-            raise ValueError(f"it holds no {missing}; --evaluate and --init-from need none")
-        for name, part in parts.items():
-            if isinstance(part, Optimizer):  # today's settings, except where a scheduler rules
-                groups = zip(part.param_groups, saved[name]["param_groups"], strict=True)
-                for new, old in groups:
-                    old |= new | {"params": old["params"]} if "lr_ratio" in new else {}
-                saved[name] = copy.deepcopy(saved[name])  # out of the mapped file
-            part.load_state_dict(saved[name])
-    return dict(saved)
+    def close(self, **_: Any) -> None:
+        self.video.close()
 
 
-class Settled(Args):
-    """Settings to which their files and preset have been applied."""
+# -- What made a run --
 
 
-def settle(typed: dict[str, Any]) -> Args:
-    """Later wins: defaults, the saved run's settings, --config, --preset, and what was typed."""
-    places = [name for name in ("resume", "evaluate", "run_dir") if typed.get(name)]
-    if len(places) > 1 or (typed.get("auto_resume") and places != ["run_dir"]):
+def describe_invocation(
+    args: Args, device: torch.device, envs: Envs, files: dict[str, str]
+) -> dict[str, Any]:
+    """An entry of run.json, by which `plainrl` tells runs apart."""
+    return {
+        "command": shlex.join(sys.argv),
+        "time": datetime.now().astimezone().isoformat(),
+        **describe_machine(args, device),
+        "settings": json.loads(json.dumps(asdict(args), default=os.fspath)),
+        "spaces": envs.spaces,
+        "files": files,
+        "script": Path(__file__).name,
+        "script_sha256": sha256(SOURCE).hexdigest(),
+        "replaced": hash_replaced_functions(),
+        "code": {name: hash_file(path) for name, path in own_modules().items()},
+        **git_state(),
+    }
+
+
+def read_records(directory: Path) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """A saved run's invocations, and its result if it has one."""
+    if "format_version" not in read_json(directory / "config.json"):
+        history, result = older_formats().upgrade_records(directory)
+        return history, result
+    has_result = (directory / "result.json").exists()
+    result = read_json(directory / "result.json") if has_result else {}
+    return read_json(directory / "run.json")["invocations"], result
+
+
+def notice_changes(directory: Path, now: dict[str, Any]) -> bool:
+    """Say how an invocation differs from a saved run's last. Returns whether its settings do."""
+    then = read_records(directory)[0][-1]
+    saved = read_config(directory / "config.json", keep_private=True)
+    changed = [name for name in saved if saved[name] != now["settings"][name]]
+    for name in changed:
+        if name not in PRIVATE:
+            old, new = without_free_text(saved)[name], without_free_text(now["settings"])[name]
+            notify(f"notice: {as_flag(name)} was {old!r}, now {new!r}")
+    for key in "precision", "ranks":
+        if then.get(key, now[key]) != now[key]:
+            notify(f"notice: {key} was {then[key]}, now {now[key]}")
+    for name, old in then.get("files", {}).items():
+        if name not in changed and old != now["files"].get(name, old):
+            notify(f"notice: the content of {as_flag(name)} has changed")
+    if then.get("script_sha256", now["script_sha256"]) != now["script_sha256"]:
+        notify(f"notice: this script differs from the one that trained {directory}")
+    edited = [name for name, x in then.get("code", {}).items() if x != now["code"].get(name, x)]
+    if edited:
+        notify(f"notice: the code of {', '.join(edited)} has changed")
+    return bool(set(changed) - PRIVATE)
+
+
+def without_free_text(value: Any, depth: int = 0) -> Any:
+    """Settings that are fit to share. Text in --env-kwargs and the like may be a password."""
+    if isinstance(value, dict):
+        return {key: without_free_text(inner, depth + 1) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [without_free_text(inner, depth) for inner in value]
+    return "<hidden>" if isinstance(value, str) and depth > 1 else value
+
+
+def hash_file(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def files_in(value: Any) -> list[Path]:
+    """The files that a setting names, at any depth."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [path for inner in value for path in files_in(inner)]
+    path = os.path.expanduser(value) if isinstance(value, str | Path) else ""
+    return [Path(path)] if os.path.isfile(path) and os.access(path, os.R_OK) else []
+
+
+def named_files(args: Args) -> dict[str, list[Path]]:
+    settings = {name: x for name, x in vars(args).items() if name not in ONLY_GIVEN | PRIVATE}
+    if args.init_from:
+        settings["init_from"] = args.init_from / "checkpoint.pt"
+    return {name: files_in(value) for name, value in settings.items() if files_in(value)}
+
+
+def hash_named_files(args: Args) -> dict[str, str]:
+    return {name: " ".join(map(hash_file, paths)) for name, paths in named_files(args).items()}
+
+
+def own_modules() -> dict[str, Path]:
+    """The imported modules that are neither Python's, nor installed, nor this script."""
+    python = sysconfig.get_path("stdlib"), sysconfig.get_path("scripts")
+    found = {}
+    for name, module in sorted(sys.modules.copy().items()):
+        file = str(getattr(module, "__dict__", {}).get("__file__"))  # getattr would wake a lazy one
+        is_library = file.startswith(python) or re.search(r"(site|dist)-packages", file)
+        is_launcher = file == __file__ or name.split(".")[0] in ("plainrl", "__mp_main__")
+        if not is_library and not is_launcher and os.path.isfile(file):
+            found[name] = Path(file)
+    return found
+
+
+def definitions() -> dict[str, Any]:
+    """This script's functions, classes and methods, as they are now."""
+    found = {name: value for name, value in globals().items() if callable(value)}
+    for name, kind in list(found.items()):
+        if isinstance(kind, type) and kind.__module__ == __name__:
+            found |= {f"{name}.{key}": x for key, x in vars(kind).items() if callable(x)}
+    return found
+
+
+def hash_replaced_functions() -> dict[str, str]:
+    """Those that have been replaced since the import, as from a notebook's cell."""
+    hashes = {}
+    for name, value in definitions().items():
+        if value is not AS_IMPORTED.get(name, value):
+            try:
+                source = inspect.getsource(value)
+            except (OSError, TypeError):
+                source = f"object {id(value)} of process {os.getpid()}"
+            hashes[name] = sha256(source.encode()).hexdigest()
+    return hashes
+
+
+def git_state() -> dict[str, Any]:
+    git = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch"]
+    try:
+        output = subprocess.run(git, cwd=Path(__file__).parent, capture_output=True, timeout=30)
+    except (OSError, subprocess.SubprocessError):  # there is no git
+        return {"git_commit": None, "git_dirty": None}
+    status = output.stdout.decode(errors="replace")
+    commit = re.match(r"# branch\.oid (\w+)", status)
+    is_dirty = any(not line.startswith("#") for line in status.splitlines())
+    return {"git_commit": commit and commit[1], "git_dirty": commit and is_dirty}
+
+
+# -- Settings --
+
+
+def with_saved_settings(given: dict[str, Any]) -> dict[str, Any]:
+    """Later wins: the saved run, --config, --preset, and the settings that were given."""
+    if len(given) == len(fields(Args)):  # nothing is left open, as in `dataclasses.replace`
+        return given
+    places = [name for name in ("resume", "evaluate", "run_dir") if given.get(name)]
+    if len(places) > 1 or (given.get("auto_resume") and places != ["run_dir"]):
         raise UserError("give only one of --resume, --evaluate and --run-dir (for --auto-resume)")
-    if typed.get("auto_resume") and (typed["run_dir"] / "checkpoint.pt").exists():
-        typed = typed | dict(resume=typed["run_dir"], run_dir=None, auto_resume=False)
-    settings: dict[str, Any] = {}
-    for use in filter(typed.get, ("resume", "evaluate", "config")):
-        settings |= read_config(typed[use] if use == "config" else typed[use] / "config.json", use)
-    settings |= read_preset(settings | typed)
-    if source := (settings | typed).get("init_from"):  # its task too, unless another is named
-        task = () if "env_id" in settings | typed else ("env_id", "env_kwargs", "env_wrappers")
-        taken = *WITH_WEIGHTS, *task, "legacy_env", "env_format"
-        run = Path(typed.get("resume") or typed.get("evaluate") or str(source), "config.json")
-        settings |= {name: x for name, x in read_config(run, "init_from").items() if name in taken}
-    return Settled(**settings | typed)
+
+    config = read_config(Path(given["config"])) if given.get("config") else {}
+    resumed = run_to_resume(given)
+    run = resumed or given.get("evaluate") or (config | given).get("init_from")
+    settings = read_config(Path(run, "config.json"), keep_private=bool(resumed)) if run else {}
+    if given.get("evaluate") and settings.get("eval_episodes") == 0:
+        del settings["eval_episodes"]  # that was meant for the end of training
+    for layer in config, read_preset(given), given:
+        settings = overlay(settings, layer)
+    if run and "format_version" not in read_json(Path(run, "config.json")):
+        settings = older_formats().fit_to_weights(settings, Path(run), Args)
+    return settings
+
+
+def overlay(settings: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    """Key by key. That holds for the keywords too, while the environment stays the same."""
+    merged = settings | later
+    is_same_task = settings.get("env_id", merged.get("env_id")) == merged.get("env_id")
+    keywords = settings.get("env_kwargs"), later.get("env_kwargs")
+    if is_same_task and isinstance(keywords[0], dict) and isinstance(keywords[1], dict):
+        merged["env_kwargs"] = keywords[0] | keywords[1]
+    return merged
+
+
+def run_to_resume(settings: dict[str, Any]) -> Path | None:
+    if settings.get("auto_resume") and Path(settings["run_dir"], "checkpoint.pt").exists():
+        return Path(settings["run_dir"])
+    return Path(settings["resume"]) if settings.get("resume") else None
 
 
 def read_preset(settings: dict[str, Any]) -> dict[str, Any]:
-    """With `--agent A`, a preset NAME-A takes the place of NAME."""
     name = str(settings.get("preset"))
-    if name not in ("None", *PRESETS):
+    if name != "None" and name not in PRESETS:
         raise UserError(f"--preset must be one of {', '.join(PRESETS)}, not {name:.40}")
-    return PRESETS.get(f"{name}-{settings.get('agent')}", PRESETS.get(name, {}))
+    if name == "run" and settings.get("agent") == "ppo":
+        name = "run-ppo"
+    return PRESETS.get(name, {})
 
 
-def read_config(path: Path, use: str) -> dict[str, Any]:
-    config, skipped = read_json(path), {"preset", *TYPED}
-    for name in config.keys() - vars(Args()).keys() if use != "init_from" else ():
-        raise UserError(f"{path}: unknown setting {name!r}; see --help, or the run's own script.py")
-    if "resume" in config and "run_dir" in config:  # a run wrote it
-        skipped |= set() if use == "resume" else PRIVATE
-        if "env_format" not in config:  # before format 3, DQN had no schedule and graphs were on
-            config, skipped = {"anneal_lr": False} | config, skipped | {"cuda_graphs"}
-        config = adapters.stored_settings(config, path.parent, use == "evaluate", __file__)
-    else:
+def read_config(path: Path, keep_private: bool = False) -> dict[str, Any]:
+    """The settings in a run's config.json, or in a file that someone wrote."""
+    config = read_json(path)
+    is_of_a_run = "resume" in config and "run_dir" in config
+    if (path.parent / "checkpoint.pt").exists():
+        refuse_code_from(path.parent, config)
+    names = {setting.name for setting in fields(Args)}
+    if config.pop("format_version", None) is None and (is_of_a_run or config.keys() - names):
+        with suppress(UserError):  # with no plainrl package, an unknown setting is refused below
+            config = older_formats().upgrade_config(config, Args)
+    for name in config:
+        if name not in names:
+            cure = "see --help, or use the run's own script.py"
+            raise UserError(f"{path}: unknown setting {name!r}; {cure}")
+    if not is_of_a_run:
         config = read_preset(config) | config
-    return {name: x for name, x in config.items() if name not in skipped}
+    left_out = ONLY_GIVEN | PRIVATE if is_of_a_run and not keep_private else ONLY_GIVEN
+    return {name: value for name, value in config.items() if name not in left_out}
+
+
+def refuse_code_from(run: Path, config: dict[str, Any]) -> None:
+    """A run may be a stranger's, so its settings must not import a module that came with it."""
+    if Path(__file__).resolve().is_relative_to(run.resolve()):
+        return  # whoever runs the run's own script trusts it
+    for name in map(str, [config.get("env_id"), *(config.get("env_wrappers") or ())]):
+        for folder in sys.path:
+            place = Path(folder)
+            for word in name.split(":")[0].split("."):
+                place = place / word
+                exists = word.isidentifier() and any(place.parent.glob(f"{word}.*"))
+                if (exists or place.is_dir()) and place.resolve().is_relative_to(run.resolve()):
+                    cure = "if you trust that code, move it out"
+                    raise UserError(f"{name} would import from inside {run}; {cure}")
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
-    """`Args` gives the flags, and its headings and comments their help."""
-    source, title = "".join(map(inspect.getsource, Args.__mro__[:-1])), ""
-    hints, groups = get_type_hints(Args), defaultdict[str, Any](dict)
-    typed_as: dict[Any, Any] = {int: int | float, int | None: int | float | None}  # as in 1e6
-    typed_as |= {tuple[int, ...]: tuple[int | float, ...], bool | None: bool}
-    typed_as[hints["env_kwargs"]] = str  # as JSON
-    hints = {name: typed_as.get(x, x) for name, x in hints.items()}
-    for heading, name, about in re.findall(r"(?m)^\s+(?:# (.+):|(\w+): .*?(?:  # (.*))?)$", source):
-        title, default = heading or title, f"(default: {getattr(Args, name, '{}')})"
-        if name in hints:
-            notes = tyro.conf.arg(help=about, help_behavior_hint=default, prefix_name=False)
-            groups[title][name] = Annotated[hints.pop(name), notes]
-    table: Any = TypedDict  # with total=False, tyro returns only what was typed
-    flags = table("Flags", {title: table(title, x, total=False) for title, x in groups.items()})
-    about, no_search = (__doc__ or "").split("\n")[0], [tyro.conf.HelptextFromCommentsOff]
-    typed = tyro.cli(flags, args=argv, description=about, config=no_search)
-    return settle(dict(ChainMap(*typed.values())))
+    """tyro gives every setting a value, but only those that were typed count as given."""
+    parsed: dict[str, Any] = {}
+
+    class Flags(Args):
+        def __init__(self, **values: Any) -> None:
+            parsed.update(values)
+
+    words = sys.argv[1:] if argv is None else argv
+    rules = tyro.constructors.ConstructorRegistry()
+    rules.primitive_rule(read_flag)
+    tyro.cli(Flags, args=words, description=__doc__, registry=rules)
+    typed = {word.split("=")[0].replace("_", "-") for word in words}
+    given = {}
+    for name, value in parsed.items():
+        if as_flag(name) in typed or as_flag(f"no_{name}") in typed:
+            given[name] = value
+    return Args(**given)
 
 
-@contextmanager
-def plain_errors() -> Iterator[None]:
-    """Whatever is not a bug ends with a message and an exit status."""
+def read_flag(flag: tyro.constructors.PrimitiveTypeInfo) -> Any:
+    """Tells tyro how to read a count, which may be written 1e6, and keywords, which are JSON."""
+    if flag.type is int:
+        metavar, read = "INT", read_count
+    elif flag.type_origin is dict:
+        metavar, read = "JSON", read_keywords
+    else:
+        return None
+    return tyro.constructors.PrimitiveConstructorSpec(
+        nargs=1,
+        metavar=metavar,
+        instance_from_str=read,
+        is_instance=lambda value: isinstance(value, flag.type_origin or flag.type),
+        str_from_instance=lambda value: [json.dumps(value)],
+    )
+
+
+def read_count(words: list[str]) -> Any:
+    """`Args` checks that it is whole."""
+    return int(words[0]) if words[0].isdecimal() else float(words[0])
+
+
+def read_keywords(words: list[str]) -> Any:
+    with user_error("--env-kwargs and the like must be JSON", ValueError, RecursionError):
+        return json.loads(words[0])
+
+
+def run_command(argv: list[str] | None) -> None:
+    """Rank 0 alone reads the settings, evaluates and prints."""
+    is_first = world().rank == 0
     try:
-        yield
+        args = world().bcast(parse_args(argv) if is_first else None)
+        keep_freed_memory()
+        if is_first:
+            result = evaluate_saved(args.evaluate, args) if args.evaluate else train(args)
+            print(json.dumps(result))
+        elif not args.evaluate:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or Adam would start CUDA on every rank
+            train(args)
     except KeyboardInterrupt:
         sys.exit(130)
-    except Exception as error:
-        causes = f"{error} {error.__context__}"  # torch wraps the system's errors in its own
-        if type(error) in (UserError, gym.error.Error) or " allocate " in causes:
-            message, status = str(error), 2
-        elif re.search("No space left|Disk quota|File too large", causes):
-            message, status = "no space left on the disk; the last checkpoint stays", 1
-        elif isinstance(error, FloatingPointError | ChildProcessError):
-            message, status = str(error), 1
-        else:
-            raise
-        notify(f"error: {message}")
-        sys.exit(status)
-
-
-def execute(args: Args) -> dict[str, Any]:
-    if args.device == "cpu" or (args.device == "auto" and SMALL_NETWORK):
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or Adam's step would start CUDA
-    return evaluate_saved(args.evaluate, args) if args.evaluate else train(args)
+    except (UserError, gym.error.Error) as error:
+        time.sleep(0 if is_first else 10)  # if rank 0 has met it too, it says so and ends all ranks
+        notify(f"error: {error}")
+        sys.exit(2)
+    except (FloatingPointError, ChildProcessError, SaveError) as error:
+        notify(f"error: {error}")
+        sys.exit(1)
 
 
 def main(argv: list[str] | None = None) -> None:
-    """Rank 0 alone reads files, evaluates and prints. One rank's failure ends them all."""
-    is_first = world().rank == 0
+    """One rank's failure ends them all. Otherwise the others would wait for it for ever."""
     try:
-        with plain_errors():
-            args = world().bcast(parse_args(argv) if is_first else None)
-            if is_first:
-                print(json.dumps(execute(args)))
-            elif not args.evaluate:
-                try:
-                    execute(args)
-                except UserError:
-                    time.sleep(10)  # if rank 0 has met it too, it says so and ends all ranks
-                    raise
+        run_command(argv)
     except BaseException as error:
         if world().size == 1:
             raise
         if not isinstance(error, SystemExit):
             traceback.print_exc()
-        time.sleep(0 if is_first else 10)  # for rank 0 to save, and to end all ranks itself
+        time.sleep(0 if world().rank == 0 else 10)  # for rank 0 to save, and to end all itself
         world().Abort(getattr(error, "code", 1))
 
+
+AS_IMPORTED = definitions()
 
 if __name__ == "__main__":
     main()

@@ -54,7 +54,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         limits = {
-            "num_agents episode_steps door_steps dirt_interval frame_stack": (1, math.inf),
+            "episode_steps door_steps dirt_interval": (1, math.inf),
+            "num_agents frame_stack": (1, 256),
             "view_radius": (1, 16),
             "dirt_share smear": (0, 1),
             "dirt_gain max_cell_dirt max_total_dirt clean_amount": (1e-6, math.inf),

@@ -5,11 +5,10 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from environments.adapters.base import Array, Env, Step
-from environments.adapters.making import Tidy
+from environments.adapters.base import Array, Env, Step, Wrapper
 
 
-class Alternate(Tidy):
+class Alternate(Wrapper):
     """Swaps left and right every `frames` steps, so that what one leg learns serves the other.
 
     A movement that repeats each `frames` steps, as the learner sees it, is then a gait in which the

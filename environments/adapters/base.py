@@ -1,7 +1,7 @@
 """What the adapters have in common."""
 
-from collections.abc import Iterator
-from typing import Any, SupportsFloat
+from collections.abc import Callable, Iterator
+from typing import Any, SupportsFloat, TypeVar
 
 import gymnasium as gym
 import numpy as np
@@ -11,12 +11,9 @@ Array = NDArray[Any]
 Env = gym.Env[Any, Any]
 Wrapper = gym.Wrapper[Any, Any, Any, Any]
 Step = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
+Layer = TypeVar("Layer")
 
-HUGE = 1e15  # people write the largest float32 for "no bound"
-LOOSE = 1e8  # and sometimes a round number, such as 1e10
-
-# Keys of `info` under which a wrapper that alters a step passes on the environment's own figures.
-OWN_REWARD, OWN_STEPS = "_own_reward", "_own_steps"
+NO_BOUND = 1e8  # for "no bound", people write the largest float32, or a round number such as 1e10
 
 
 def layers(env: Env) -> Iterator[Env]:
@@ -24,6 +21,20 @@ def layers(env: Env) -> Iterator[Env]:
     yield env
     if isinstance(env, gym.Wrapper):
         yield from layers(env.env)
+
+
+def find(env: Env, kind: type[Layer]) -> Layer | None:
+    """The outermost layer of this kind."""
+    return next((layer for layer in layers(env) if isinstance(layer, kind)), None)
+
+
+def splice(env: Env, layer: Env, wrap: Callable[[Env], Env]) -> Env:
+    """`env`, with a wrapper put in directly above one of its layers."""
+    for outer in layers(env):
+        if isinstance(outer, gym.Wrapper) and outer.env is layer:
+            outer.env = wrap(layer)
+            return env
+    return wrap(env)
 
 
 class Adapter(Wrapper):

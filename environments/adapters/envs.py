@@ -1,167 +1,157 @@
 """`Envs`: the environments of a run, as every script sees them."""
 
 import math
-import numbers
 import os
-import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
+import gymnasium as gym
 import numpy as np
-from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
 
-from environments.adapters.base import OWN_REWARD, OWN_STEPS, Array, Env
-from environments.adapters.facts import Facts
-from environments.adapters.vector import Maker, Suspendable, VectorStep, Workers, make_vector
+from environments.adapters.base import Array, Env
+from environments.adapters.copies import Copy, Worker
+from environments.adapters.facts import facts_of
+from environments.adapters.masks import options_of
 
-
-class Episode(NamedTuple):
-    step: int  # on which it ended, counted through all the environments' steps
-    score: float  # the environment's own return: unclipped and unshaped
-    length: int
-    info: dict[str, float]  # the numbers in its last info
-
-    def scalars(self) -> dict[str, float]:
-        """Under their TensorBoard tags."""
-        own = {f"info/{key}": number for key, number in self.info.items()}
-        return {"charts/episodic_return": self.score, "charts/episodic_length": self.length} | own
+VectorStep = tuple[Array, Array, Array, Array, dict[str, Any]]
 
 
-class Envs(VectorWrapper[Array, Array, Array]):
-    """Environments that step together, and restart within the step on which they end.
+class Envs(VectorEnv[Array, Array, Array]):
+    """Copies of what `make_env` makes. Each restarts within the step on which it ends.
 
-    `reset` takes a seed for each. The info of a `step` has:
+    Gymnasium's own vector environments would take a tenth of a MuJoCo run, and cannot stack infos
+    that vary. The info of a step has:
 
-    - "next_obs": the observations, but the true last one where an episode ended
-    - "episodes": an `Episode` for each that ended
-    - "raw": each environment's own info, as it gave it on this step
-    - "episode" and "_episode": as in Gymnasium, the scores and lengths so far, and which are final
+    - "final_obs": what the step led to, before any restart
+    - "episode" and "_episode": as in Gymnasium, scores and lengths so far, and which are final
+    - "raw": each environment's own info
 
-    `state_dict` has the state of the environments and wrappers that have such a method themselves.
+    For `evaluation` they do not restart, and Gymnasium's normalisers are frozen. With `workers`
+    each copy has a process, whose global generators `seed_globals` must seed. After `close`,
+    a `reset` makes them anew, with their state.
     """
 
     def __init__(
         self,
-        env: VectorEnv[Array, Array, Array],
-        facts: Facts,
-        clip_rewards: bool = False,
-        life_reward: float = 0.0,  # for an `env` that gives `info["life_lost"]`
+        make_env: Callable[[], Env],
+        num_envs: int,
+        evaluation: bool = False,
+        workers: bool = False,
+        seed_globals: Callable[[int], None] = np.random.seed,
     ) -> None:
-        super().__init__(env)
-        self.facts, self.clip_rewards, self.steps = facts, clip_rewards, 0
-        self.life_reward = life_reward
-        seen, actions = env.single_observation_space, env.single_action_space
-        self.obs_shape: tuple[int, ...] = seen.shape or ()
-        self.action_shape: tuple[int, ...] = actions.shape or ()
-        sizes = getattr(actions, "nvec", getattr(actions, "n", 0))
-        self.choices: Array = np.ravel(sizes)  # the options in each; 0 for continuous actions
-        self.num_actions = int(self.choices.max())
-        self.sees_floats = np.dtype(seen.dtype).kind == "f"
-        self.states: list[dict[str, Any]] = []
-        self.is_open = True
+        self.home, self.num_envs = os.getcwd(), num_envs
+        self.make_copy = partial(Copy, make_env, self.home, evaluation)
+        self.has_workers = workers and not evaluation  # one copy gains nothing from a worker
+        self.seed_globals = seed_globals
+        self.states: list[dict[str, Any]] | None = []  # while closed; None if they were lost
+        self.copies: list[Any] = [self.make_copy()]
+
+        facts = facts_of(self.copies[0].env)
+        self.is_stateful = bool(self.copies[0].state.layers)
+        self.single_observation_space = facts.observation_space
+        self.single_action_space = facts.action_space
+        self.observation_space = batch_space(facts.observation_space, num_envs)
+        self.action_space = batch_space(facts.action_space, num_envs)
+        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP, "render_fps": facts.fps}
+        self.obs_shape: tuple[int, ...] = facts.observation_space.shape or ()
+        self.obs_dtype = np.dtype(facts.observation_space.dtype)
+        self.action_shape: tuple[int, ...] = facts.action_space.shape or ()
+        options = options_of(facts.action_space)
+        self.num_actions = int(options[1].max()) if options else 0  # the options of each choice
+        self.spaces, self.masked = facts.spaces, facts.masked
+        self.time_limit, self.reward_threshold = facts.time_limit, facts.reward_threshold
+
+        if self.has_workers:
+            self.copies.pop().close()
+        self.open()
+
+    def open(self) -> None:
+        while len(self.copies) < self.num_envs:
+            if self.has_workers:
+                self.copies.append(Worker(self.make_copy, self.seed_globals))
+            else:
+                self.copies.append(self.make_copy())
+        self.closed = False
+        self.set_states(self.states or [])
+
+    def each(self, method: str, *columns: Iterable[Any]) -> list[Any]:
+        """Call a method of each `Copy`, with its own entry of each column."""
+        calls = zip(self.copies, *columns, strict=True)
+        if not self.has_workers:
+            return [getattr(copy, method)(*arguments) for copy, *arguments in calls]
+        for worker, *arguments in calls:
+            worker.send(method, *arguments)
+        answers = [worker.receive() for worker in self.copies]
+        for answer in answers:
+            if isinstance(answer, Exception):
+                raise answer
+        return answers
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Array, dict[str, Any]]:
-        self.scores, self.lengths = [0.0] * self.num_envs, [0] * self.num_envs
-        obs, info = self.env.reset(seed=seed, options=options)
-        self.check(obs)
-        return obs, info
+        """`seed` is a list, with one for each copy."""
+        if self.closed:
+            self.open()
+        seeds = [None] * self.num_envs if seed is None else seed
+        obs, raw = zip(*self.each("reset", seeds), strict=True)
+        return self.stack(obs), {"raw": list(raw)}
 
     def step(self, actions: Array) -> VectorStep:
-        obs, rewards, terminated, truncated, info = self.env.step(actions)
-        self.check(obs)
-        earned = rewards.tolist()
-        if not math.isfinite(sum(earned)):  # here, because clipping would hide an infinity
+        steps = zip(*self.each("step", actions), strict=True)
+        seen, final, rewards, terminated, truncated, scores, lengths, raw = steps
+        if not math.isfinite(sum(rewards) + sum(scores)):  # now, as clipping would hide it
             raise FloatingPointError("the environment gave a non-finite reward")
-        for i, raw in enumerate(info["raw"]):
-            self.scores[i] += raw.get(OWN_REWARD, earned[i])
-            self.lengths[i] += raw.get(OWN_STEPS, 1)
+        obs = self.stack(seen)
+        ends = np.array(terminated), np.array(truncated)
+        info = {
+            "final_obs": self.stack(final) if any(terminated) or any(truncated) else obs,
+            "episode": {"r": np.array(scores), "l": np.array(lengths)},
+            "_episode": ends[0] | ends[1],
+            "raw": list(raw),
+        }
+        return obs, np.array(rewards, float), *ends, info
 
-        over = info["_episode"] = info.get("game_over", terminated | truncated)
-        info["episode"] = {"r": np.array(self.scores), "l": np.array(self.lengths)}
-        info["next_obs"], info["episodes"] = obs, []
-        if ended := over.nonzero()[0].tolist():
-            info["next_obs"] = obs.copy()
-            info["next_obs"][ended] = self.check(info["final_obs"][ended])
-            info["episodes"] = [self.end_episode(i, info["raw"][i]) for i in ended]
-        self.steps += self.num_envs
-        rewards = np.sign(rewards) if self.clip_rewards else rewards
-        if self.life_reward:
-            rewards = rewards + self.life_reward * info["life_lost"]
-        return obs, rewards, terminated, truncated, info
-
-    def check(self, obs: Array) -> Array:
-        if self.sees_floats and not np.isfinite(obs).all():
+    def stack(self, observations: Any) -> Array:
+        obs = np.array(observations, self.obs_dtype)
+        if self.obs_dtype.kind == "f" and not np.isfinite(obs).all():
             raise FloatingPointError("the environment gave a non-finite observation")
         return obs
 
-    def end_episode(self, i: int, raw: dict[str, Any]) -> Episode:
-        # Each gets a step of its own, because TensorBoard shows only one point a step.
-        episode = Episode(self.steps + i + 1, self.scores[i], self.lengths[i], numbers_in(raw))
-        self.scores[i], self.lengths[i] = 0.0, 0
-        return episode
-
-    @property
-    def vector(self) -> Any:
-        return self.unwrapped
-
-    def set_attr(self, name: str, value: Any) -> None:
-        """Set an attribute of each environment, or of the wrapper of it that has one."""
-        self.vector.set_attr(name, [value] * self.num_envs)
-
-    def suspend(self) -> None:
-        """Close the environments until the next `reset`: a simulator may allow only one."""
-        self.vector.call("suspend")
+    def render(self) -> Any:
+        return (self.copies[0].env.render(),)
 
     def state_dict(self) -> dict[str, Any]:
-        answers = not isinstance(self.vector, Workers) or self.vector.is_idle()
-        if self.facts.stateful and self.is_open and answers:
-            self.states = list(self.vector.get_attr("whole_state"))
-        return {"states": self.states}
+        """The spaces, and the state of each environment and wrapper that has this method too."""
+        if self.is_stateful and not self.closed:
+            self.states = None
+            self.states = self.each("get_state")
+        if self.states is None:
+            raise ChildProcessError("the environments' state was lost")
+        return {"spaces": self.spaces, "copies": self.states}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.states = saved = state.get("states", [])
-        if self.facts.stateful and self.is_open and saved:
-            states = [saved[i % len(saved)] for i in range(self.num_envs)]
-            self.vector.set_attr("whole_state", states)
+    def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> None:
+        """Other spaces are refused if `strict`: a policy would read and play nonsense in them."""
+        if strict and state["spaces"] != self.spaces:
+            problem = f"it was trained with {state['spaces']}, but these are {self.spaces}"
+            raise gym.error.Error(f"{problem}; restore them, or train on with --init-from")
+        if self.closed:
+            self.states = state.get("copies", [])
+        else:
+            self.set_states(state.get("copies", []))
 
-    def close(self, **options: Any) -> None:
-        """Its state can still be read afterwards."""
-        if self.is_open:
-            self.state_dict()
-            self.is_open = False
-            self.env.close(**options)
+    def set_states(self, states: list[dict[str, Any]]) -> None:
+        if states:
+            self.each("set_state", [states[i % len(states)] for i in range(self.num_envs)])
 
-
-def numbers_in(info: dict[str, Any]) -> dict[str, float]:
-    def is_number(value: Any) -> bool:
-        is_array = isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind in "biuf"
-        return is_array or isinstance(value, numbers.Real | np.bool_)
-
-    shown = {str(key): value for key, value in info.items() if not str(key).startswith("_")}
-    return {key: float(np.asarray(x).item()) for key, x in shown.items() if is_number(x)}
-
-
-def make_envs(
-    maker: Maker,
-    num_envs: int,
-    seed_worker: Callable[[int], None] | None = None,
-    clip_rewards: bool = False,
-) -> Envs:
-    """`num_envs` of what `maker` makes.
-
-    With `seed_worker`, each has a process, whose global generators that function must seed.
-    """
-    learner = os.getpid()
-
-    def on_seed(seed: int) -> None:
-        if seed_worker and os.getpid() != learner:
-            seed_worker(seed)
-
-    def make(first_seed: int) -> Env:
-        on_seed(first_seed)  # or all workers would draw the same numbers
-        return Suspendable(maker, on_seed)
-
-    makers = [partial(make, random.getrandbits(31) if seed_worker else 0) for _ in range(num_envs)]
-    vector: Any = make_vector(makers, workers=seed_worker is not None)
-    return Envs(vector, vector.call("read_facts")[0], clip_rewards)
+    def close_extras(self, **_: Any) -> None:
+        if not (self.has_workers and any(worker.is_busy for worker in self.copies)):
+            with suppress(Exception):  # a later `state_dict` says so
+                self.state_dict()
+        elif self.is_stateful:
+            self.states = None
+        while self.copies:
+            self.copies.pop().close()
+        os.chdir(self.home)

@@ -8,34 +8,37 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from environments.adapters.actions import Choices
 from environments.adapters.base import Array, Env, layers
-from environments.adapters.making import own_spaces
-from environments.adapters.state import stateful_layers
+from environments.adapters.own import own_spaces
 
 
 @dataclass(frozen=True)
 class Facts:
+    observation_space: gym.Space[Any]
+    action_space: gym.Space[Any]
     spaces: str  # the user's own, in words that change whenever the spaces do
-    time_limit: int | None = None  # in the environment's own steps
-    reward_threshold: float | None = None  # the return that counts as solving it
-    fps: float = 30
-    masked: bool = False  # each observation ends with the legal actions
-    stateful: bool = False
+    time_limit: int | None  # in the environment's own steps
+    reward_threshold: float | None  # the return that counts as solving it
+    fps: float
+    masked: bool  # each observation ends with the legal actions
 
 
 def facts_of(env: Env) -> Facts:
-    limits = [
-        vars(x)["_max_episode_steps"] for x in layers(env) if type(x) is gym.wrappers.TimeLimit
-    ]
-    limits.append(getattr(env.unwrapped, "max_episode_steps", None))
+    limits = []
+    for layer in layers(env):
+        limits.append(getattr(layer, "max_episode_steps", None))
+        if isinstance(layer, gym.wrappers.TimeLimit):
+            limits.append(layer._max_episode_steps)
     spec = env.unwrapped.spec
     return Facts(
+        observation_space=env.observation_space,
+        action_space=env.action_space,
         spaces=describe_spaces(*own_spaces(env)),
         time_limit=min(filter(None, limits), default=None),
         reward_threshold=spec.reward_threshold if spec else None,
         fps=env.metadata.get("render_fps") or 30,
-        masked=any(vars(layer).get("masked") is True for layer in layers(env)),
-        stateful=bool(stateful_layers(env)),
+        masked=any(isinstance(layer, Choices) and layer.masked for layer in layers(env)),
     )
 
 

@@ -1,6 +1,6 @@
-"""Images that are not Atari's, as stacks of frames for the same networks."""
+"""Games with images, as stacks of frames for the Atari scripts' networks."""
 
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import cv2
@@ -8,140 +8,151 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces, wrappers
 
-from environments.adapters.base import HUGE, Adapter, Array, Env
-from environments.adapters.making import unsuitable
-from environments.adapters.observations import has_mask
+from common.atari import atari_options, make_atari_game
+from environments.adapters.actions import combinations
+from environments.adapters.base import Adapter, Array, Env, Step, Wrapper
+from environments.adapters.envs import Envs, VectorStep
+from environments.adapters.making import make, wrap
+from environments.adapters.masks import has_mask, options_of
+from environments.adapters.own import Own
+from environments.adapters.refusals import MAX_GRID, unsuitable
 
-OBS_SHAPE = (4, 84, 84)
-MAX_GRID = 32  # an image with no longer side is a grid of codes, not a picture
-WIDEST = 1e5  # bounds that are further apart cannot be those of pixels
-TIGHTEN = "give it its true bounds, or use trpo_mpi.py --agent ppo, which needs none"
+SIDE = 84  # of a picture, as the network gets it
+STACK = 4  # frames in an observation
+
+
+class ImageEnvs(Envs):
+    """`Envs` of `make_image_game`, with `info["life_lost"]` as `AtariEnvs` gives it."""
+
+    def step(self, actions: Array) -> VectorStep:
+        obs, rewards, terminated, truncated, info = super().step(actions)
+        info["life_lost"] = np.array([raw.get(Lives.KEY, False) for raw in info["raw"]])
+        return obs, rewards, terminated, truncated, info
 
 
 def make_image_game(
-    make: Callable[..., Env], sticky_actions: float, video: bool, keep_grids: bool
+    env_id: str,
+    keywords: Mapping[str, Any],
+    wrapper_names: Sequence[str],
+    sticky_actions: float = 0.0,
+    serve: bool = False,
+    video: bool = False,
 ) -> Env:
-    """One copy of what `make` makes, with no frame skip."""
+    """One copy of any game with images and buttons. Only an Atari game skips frames, or serves."""
+    options = atari_options(env_id, keywords, sticky_actions)
+    if options is not None:
+        game = wrap(make_atari_game(options, serve, video), wrapper_names)
+        return stack_frames(as_frames(Lives(Own(game, env_id, keywords, wrapper_names))), "zero")
+
     try:
-        env = make(render_mode="rgb_array" if video else None)
+        env = make(env_id, keywords, wrapper_names, "rgb_array" if video else None)
     except gym.error.UnsupportedMode:
-        env = make()
-    env = as_frames(env, keep_grids, show=video and env.render_mode != "rgb_array")
+        env = ShowObservation(make(env_id, keywords, wrapper_names))
+    env = as_frames(env)
     if sticky_actions:
         env = wrappers.StickyAction(env, sticky_actions)
-    return stack_frames(env, padding="reset")
+    return stack_frames(env, "reset")
+
+
+def as_frames(env: Env) -> Env:
+    """Observations as (planes, height, width), and buttons that count from 0."""
+    screen = env.observation_space
+    is_image = isinstance(screen, spaces.Box | spaces.MultiBinary) and len(screen.shape) in (2, 3)
+    if not is_image or options_of(env.action_space) is None or has_mask(env):
+        raise unsuitable(env, "images (a Box with 2 or 3 axes) and discrete actions with no mask")
+    return Frames(Buttons(env))
 
 
 def stack_frames(env: Env, padding: str) -> Env:
-    """The planes of the last four frames, oldest first."""
+    """The planes of the last frames, oldest first."""
     assert env.observation_space.shape
     planes, height, width = env.observation_space.shape
-    env = wrappers.FrameStackObservation(env, OBS_SHAPE[0], padding_type=padding)
-    return wrappers.ReshapeObservation(env, (OBS_SHAPE[0] * planes, height, width))
+    env = wrappers.FrameStackObservation(env, STACK, padding_type=padding)
+    return wrappers.ReshapeObservation(env, (STACK * planes, height, width))
 
 
-def as_frames(env: Env, keep_grids: bool = False, show: bool = False) -> Env:
-    """Observations as `uint8` (planes, height, width), and buttons that count from 0."""
-    screen, buttons = env.observation_space, env.action_space
-    if isinstance(screen, spaces.MultiBinary):
-        screen = spaces.Box(0, 1, screen.shape, np.uint8)
-    is_image = isinstance(screen, spaces.Box) and len(screen.shape) in (2, 3)
-    if not is_image or not isinstance(buttons, spaces.Discrete) or has_mask(env):
-        raise unsuitable(env, "images (a Box with 2 or 3 axes) and Discrete actions with no mask")
-    assert isinstance(screen, spaces.Box)
-    env = image = Bytes(Buttons(env, buttons), screen, keep_grids)
-    if show:
-        env = ShowObservation(env)
+def planes_last(image: Array) -> Array:
+    """(height, width, planes). Of the first and last axis, planes are the one of 1 or 3, or else
+    the one beside a square, or else the shorter."""
+    if image.ndim == 2:
+        return image[..., None]
+    first, middle, last = image.shape
+    if last in (1, 3) or first in (1, 3):
+        come_first = last not in (1, 3)
+    elif middle in (first, last):
+        come_first = first != middle
+    else:
+        come_first = first < last
+    return image.transpose(1, 2, 0) if come_first else image
 
-    def to_planes(pixels: Array) -> Array:
-        if not image.is_grid:
-            pixels = cv2.resize(pixels, OBS_SHAPE[1:], interpolation=cv2.INTER_AREA)
-            if image.is_rgb:
-                pixels = (pixels * [0.2125, 0.7154, 0.0721]).sum(-1).astype(np.uint8)  # BT.709
-        return np.atleast_3d(pixels).transpose(2, 0, 1)
 
-    assert env.observation_space.shape
-    shape = to_planes(np.zeros(env.observation_space.shape, np.uint8)).shape
-    return wrappers.TransformObservation(env, to_planes, spaces.Box(0, 255, shape, np.uint8))
+class Frames(gym.ObservationWrapper[Array, Any, Array]):
+    """A grid keeps its size, and a picture becomes 84 x 84. Both keep their planes and values.
+
+    They are float32, unless they are bytes that need no averaging, which could round them away.
+    """
+
+    def __init__(self, env: Env) -> None:
+        super().__init__(env)
+        screen = env.observation_space
+        assert screen.shape
+        height, width, planes = planes_last(np.empty(screen.shape)).shape
+        is_grid = max(height, width) <= MAX_GRID
+        self.size = (height, width) if is_grid else (SIDE, SIDE)
+        shape = (planes, *self.size)
+        if screen.dtype == np.uint8 and max(height, width) <= SIDE:
+            self.observation_space = spaces.Box(0, 255, shape, np.uint8)
+        else:
+            self.observation_space = spaces.Box(-np.inf, np.inf, shape, np.float32)
+
+    def observation(self, observation: Array) -> Array:
+        image = planes_last(np.asarray(observation))
+        is_cast = self.observation_space.dtype == np.uint8 and image.dtype != np.uint8
+        if is_cast and not np.array_equal(image, image.clip(0, 255).round()):
+            raise gym.error.Error("its space says uint8, but its values are not bytes; say float32")
+        planes = image.astype(self.observation_space.dtype).transpose(2, 0, 1)
+        if planes.shape[1:] == self.size:
+            return planes
+        return np.stack([cv2.resize(x, self.size, interpolation=cv2.INTER_AREA) for x in planes])
 
 
 class Buttons(Adapter):
-    def __init__(self, env: Env, buttons: spaces.Discrete) -> None:
+    """One `Discrete` action that counts from 0. Several choices give all their combinations."""
+
+    def __init__(self, env: Env) -> None:
         super().__init__(env)
-        self.start, self.action_space = int(buttons.start), spaces.Discrete(buttons.n)
+        space, options = env.action_space, options_of(env.action_space)
+        assert options
+        table = options[0] + combinations(options[1])
+        self.table = table.astype(space.dtype).reshape(len(table), *(space.shape or ()))
+        self.action_space = spaces.Discrete(len(table))
 
     def decode(self, action: Any, xp: Any = np) -> Any:
-        return action + self.start
+        return xp.asarray(self.table)[action]
 
 
-class Bytes(gym.ObservationWrapper[Array, Any, Array]):
-    """Any image as `uint8` (height, width, planes).
+class Lives(Wrapper):
+    """Says in the info whether a step of an Atari game took a life."""
 
-    A grid's whole numbers keep their differences. Other values are mapped from their bounds.
-    """
+    KEY = "_life_lost"
 
-    def __init__(self, env: Env, screen: spaces.Box, keep_grids: bool) -> None:
-        super().__init__(env)
-        shape, is_new = np.atleast_3d(screen.low).shape, env.get_wrapper_attr("env_format") >= 3
-        self.planes_first = len(screen.shape) == 3 and has_planes_first(shape)
-        if self.planes_first:
-            shape = (*shape[1:], shape[0])
-        self.observation_space = spaces.Box(0, 255, shape, np.uint8)
-        self.is_grid = keep_grids and max(shape[:2]) <= MAX_GRID
-        # Three planes that come first are as often a stack of grey frames.
-        self.is_rgb = shape[2] == 3 and not (self.planes_first and is_new)
-        self.blanks = 0 if is_new else None  # images in a row that rounding has wiped out
-
-        low, high = float(screen.low.min()), float(screen.high.max())
-        are_codes = self.is_grid and not np.issubdtype(screen.dtype, np.floating)
-        if (screen.dtype == np.uint8 and not is_new) or (are_codes and not -255 <= low < 0):
-            self.low, self.scale = 0.0, 1.0
-        elif are_codes:
-            self.low, self.scale = low, 1.0
-        elif screen.is_bounded() and 0 < high - low < (WIDEST if is_new else HUGE):
-            self.low, self.scale = low, 255 / (high - low)
-        else:
-            raise gym.error.Error(
-                f"its image needs finite bounds that fit it, not {low:g} to {high:g}; {TIGHTEN}"
-            )
-
-    def observation(self, observation: Array) -> Array:
-        if observation.dtype != np.uint8 or (self.low, self.scale) != (0, 1):
-            if not np.isfinite(observation).all():
-                raise FloatingPointError("the environment gave a non-finite observation")
-            levels = np.rint((observation - self.low) * self.scale)
-            if levels.min() < 0 or levels.max() > 255:
-                raise gym.error.Error("an observation is out of its bounds, or has over 256 codes")
-            if self.blanks is not None and self.scale != 1 and np.ptp(observation) > 0:
-                self.count_blank(np.ptp(observation) * self.scale < 2)
-            observation = levels.astype(np.uint8)
-        return observation.transpose(1, 2, 0) if self.planes_first else np.atleast_3d(observation)
-
-    def count_blank(self, is_blank: bool) -> None:
-        """Bounds can be loose without being huge. One image that survives settles the matter."""
-        self.blanks = (self.blanks or 0) + 1 if is_blank else None
-        if self.blanks == 64:
-            raise gym.error.Error(f"within its bounds, each image is one shade of grey; {TIGHTEN}")
-
-
-def has_planes_first(shape: tuple[int, ...]) -> bool:
-    """Of the first and last axis, planes are the one of 1 or 3, or else the one beside a square,
-    or else the shorter."""
-    first, middle, last = shape
-    if last in (1, 3) or first in (1, 3):
-        return last not in (1, 3)
-    if middle in (first, last):
-        return first != middle
-    return first < last
+    def step(self, action: Any) -> Step:
+        ale = self.env.get_wrapper_attr("ale")
+        before = ale.lives()
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        is_lost = 0 < ale.lives() < before or (terminated and before > 0)
+        return obs, reward, terminated, truncated, info | {self.KEY: is_lost}
 
 
 class ShowObservation(gym.ObservationWrapper[Array, Any, Array]):
     """Renders a game that cannot draw itself as its latest observation."""
 
     def observation(self, observation: Array) -> Array:
-        has_many_planes = observation.shape[2:] not in ((), (3,))
-        self.screen = observation[..., 0] if has_many_planes else observation
+        self.latest = observation
         return observation
 
     def render(self) -> Any:
-        return self.screen
+        image = planes_last(np.asarray(self.latest, float))
+        if image.shape[2] != 3:
+            image = image[..., :1].repeat(3, axis=2)
+        return (255 * (image - image.min()) / (np.ptp(image) or 1)).astype(np.uint8)

@@ -2,158 +2,103 @@
 
 import copy
 import importlib
+import inspect
 import pkgutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, TypeGuard
+from typing import Any
 
 import gymnasium as gym
-import numpy as np
-from gymnasium import spaces
 
-from environments.adapters.base import HUGE, LOOSE, OWN_REWARD, Env, Step, Wrapper, layers
-from environments.adapters.keywords import without_secrets
-from environments.adapters.observations import Squash, has_mask
-from environments.adapters.state import NORMALISERS
+from environments.adapters.base import Env, Step, Wrapper, find, splice
+from environments.adapters.own import Own, Tidy
+from environments.adapters.parallel import team_spec
 
 BOX2D_ADVICE = (
     "Box2D is missing: pip install box2d. With no wheel, as on Python 3.14 or Linux on ARM: "
     "pip install swig setuptools, then pip install --no-build-isolation box2d-py"
 )
+OLD_GYM_ADVICE = (
+    "it has the old Gym's interface; make it a gymnasium.Env whose reset(seed, options) returns "
+    "(obs, info), and whose step returns (obs, reward, terminated, truncated, info)"
+)
 
 
 def make(
     env_id: str,
-    kwargs: Mapping[str, Any] | None = None,
+    keywords: Mapping[str, Any] | None = None,
     wrappers: Sequence[str] = (),
-    *,
     render_mode: str | None = None,
-    settings: Mapping[str, Any] | None = None,
-    legacy: bool = False,
-    env_format: int = 2,
 ) -> Env:
     """`gym.make`, then the wrappers that are named as "module:Name", innermost first.
 
-    `kwargs` are the user's --env-kwargs, and `settings` those that a script has flags for.
-    The adapters prepare it as runs of `env_format` saw it, or with `legacy` those of format 1.
+    `env_id` may also be the name of a module with a PettingZoo `parallel_env`.
     """
-    # Without the user's keywords these errors are bugs, which keep their traceback.
-    complaints = (TypeError, ValueError, KeyError, AssertionError, OSError) if kwargs else ()
-    given = {**(settings or {}), **(kwargs or {})}
-    if env_id not in gym.registry and ":" not in env_id:
-        with suppress(ImportError):
-            importlib.import_module("ale_py")  # which registers its games
-
-    def make_with(**defaults: Any) -> Env:
-        try:
-            return gym.make(env_id, **copy.deepcopy(defaults | given))  # it may change them
-        except gym.error.DependencyNotInstalled as error:
-            if "Box2D" in str(error):  # Gymnasium's advice fails on Linux on ARM
-                raise gym.error.DependencyNotInstalled(BOX2D_ADVICE) from error
-            raise
-        except complaints as error:
-            cause = str(error).split(" was raised from the environment creator")[0]
-            shown = without_secrets(dict(kwargs or {}))
-            raise gym.error.Error(f"cannot take --env-kwargs {shown}: {cause}") from error
-
-    env = make_with()
+    keywords = dict(keywords or {})
+    env = make_bare(env_id, keywords)
     if render_mode:
         env.close()  # first, since a simulator may allow only one instance
         if render_mode not in env.metadata.get("render_modes", ()):
             raise gym.error.UnsupportedMode("it cannot be shown; drop --capture-video, --render")
-        given["render_mode"] = render_mode
         is_mujoco = type(env.unwrapped).__module__.startswith("gymnasium.envs.mujoco")
-        env = make_with(camera_name="track") if is_mujoco else make_with()  # follow the agent
-    return wrap(env, wrappers, 1 if legacy else env_format)
+        camera = {"camera_name": "track"} if is_mujoco else {}  # follow the agent
+        env = make_bare(env_id, camera | keywords | {"render_mode": render_mode})
+    checker = find(env, gym.wrappers.PassiveEnvChecker) or find(env, gym.wrappers.OrderEnforcing)
+    env = splice(env, checker.env if checker else env, Modern)
+    return Own(wrap(env, wrappers), env_id, keywords, wrappers)
 
 
-def wrap(env: Env, wrappers: Sequence[str], env_format: int) -> Env:
+def make_bare(env_id: str, keywords: dict[str, Any]) -> Env:
+    spec = None
+    if env_id not in gym.registry and ":" not in env_id:
+        spec = team_spec(env_id)
+        with suppress(ImportError):
+            importlib.import_module("ale_py")  # which registers its games
+    try:
+        return gym.make(spec or env_id, **copy.deepcopy(keywords))  # it may change them
+    except gym.error.DependencyNotInstalled as error:
+        if "Box2D" in str(error):  # Gymnasium's advice fails on Linux on ARM
+            raise gym.error.DependencyNotInstalled(BOX2D_ADVICE) from error
+        raise
+    except (TypeError, ValueError, KeyError, AssertionError, OSError) as error:
+        if "gymnasium.Env" in str(error):
+            raise gym.error.Error(OLD_GYM_ADVICE) from error
+        if not keywords:
+            raise  # a bug, which keeps its traceback
+        cause = str(error).split(" was raised from the environment creator")[0]
+        names = ", ".join(keywords)
+        raise gym.error.Error(f"cannot take its keywords ({names}): {cause}") from error
+
+
+def wrap(env: Env, wrappers: Sequence[str]) -> Env:
     for name in wrappers:
         try:
-            env = pkgutil.resolve_name(name)(Tidy(env, last=False))
+            env = pkgutil.resolve_name(name)(Tidy(env))
         except (ImportError, AttributeError, TypeError, ValueError, AssertionError) as error:
             raise gym.error.Error(f"cannot apply --env-wrappers {name}: {error}") from error
         if not isinstance(env, gym.Env):
             raise gym.error.Error(f"--env-wrappers {name} does not return an environment")
-    for layer in list(layers(env)):
-        if isinstance(layer, NORMALISERS) and env_format == 2:
-            problem = f"a run of format 2 cannot keep {type(layer).__name__}'s statistics"
-            raise gym.error.Error(f"{problem}; use today's script, with --env-format 3")
-        if isinstance(layer, gym.wrappers.NormalizeReward) and env_format >= 3:
-            layer.env = KeepsScore(layer.env)
-        if isinstance(layer, Squash) and env_format < 3:
-            layer.map_bounds_within(HUGE)
-    tidy = Tidy(env)
-    tidy.env_format = env_format
-    return tidy
+    return env
 
 
-class Tidy(Wrapper):
-    """Gives plain floats and booleans, and observations that the next step cannot change.
+class Modern(Wrapper):
+    """Refuses the old Gym's `reset` and `step`, before Gymnasium's wrappers stumble on them."""
 
-    The outermost one marks the end of the user's environment, and the start of a script's adapters.
-    Under a user's wrapper it is not the `last`, and lets a vector of rewards through.
-    """
-
-    env_format: int
-
-    def __init__(self, env: Env, last: bool = True) -> None:
+    def __init__(self, env: Env) -> None:
         super().__init__(env)
-        is_array = isinstance(env.observation_space, spaces.Box | spaces.MultiBinary)
-        self.copy: Callable[[Any], Any] = np.array if is_array else copy.deepcopy
-        self.last = last
+        try:
+            inspect.signature(env.reset).bind(seed=None, options=None)
+        except TypeError as error:
+            raise gym.error.Error(OLD_GYM_ADVICE) from error
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        obs, info = self.env.reset(seed=seed, options=options)
-        return self.copy(obs), info
+        outcome = self.env.reset(seed=seed, options=options)
+        if not (isinstance(outcome, tuple | list) and isinstance(outcome[-1], Mapping)):
+            raise gym.error.Error(OLD_GYM_ADVICE)
+        return outcome
 
     def step(self, action: Any) -> Step:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        if isinstance(reward, float):
-            reward = float(reward)
-        elif np.asarray(reward).size == 1:
-            reward = float(np.asarray(reward).item())
-        elif self.last:
-            raise gym.error.Error("the reward is a vector; make it one number with --env-wrappers")
-        return self.copy(obs), reward, bool(terminated), bool(truncated), info
-
-
-class KeepsScore(Wrapper):
-    """Goes under a normaliser of rewards, so that the logs have the returns before it."""
-
-    def step(self, action: Any) -> Step:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        return obs, reward, terminated, truncated, {OWN_REWARD: float(reward)} | info
-
-
-def own_env(env: Env) -> Env:
-    """The environment as the user's wrappers leave it, before a script's."""
-    return next((layer for layer in layers(env) if isinstance(layer, Tidy)), env)
-
-
-def own_spaces(env: Env) -> tuple[spaces.Space[Any], spaces.Space[Any]]:
-    own = own_env(env)
-    return own.observation_space, own.action_space
-
-
-def is_bounded(space: spaces.Space[Any]) -> TypeGuard[spaces.Box]:
-    """Whether it is a `Box` whose bounds are real ones, and do not stand for "none"."""
-    return isinstance(space, spaces.Box) and bool(np.abs([space.low, space.high]).max() < LOOSE)
-
-
-def unsuitable(env: Env, needs: str) -> gym.error.Error:
-    """The refusal of an environment, which names the scripts that take it."""
-    seen, actions = own_spaces(env)
-    flattens, masked = seen.is_np_flattenable, has_mask(own_env(env))
-    is_box, buttons = isinstance(actions, spaces.Box), isinstance(actions, spaces.Discrete)
-    several = isinstance(actions, spaces.MultiDiscrete)
-    takers = {
-        "trpo_mpi.py --agent ppo": flattens and (buttons or several or (is_box and not masked)),
-        "dqn_factory.py": flattens and (buttons or several),
-        "bdq_bipedal.py": flattens and (is_bounded(actions) or several) and not masked,
-        "ppo_atari.py": len(seen.shape or ()) in (2, 3) and buttons and not masked,
-    }
-    scripts = " or ".join(script for script, takes in takers.items() if takes)
-    cure = f"use {scripts}" if scripts else "adapt it with --env-wrappers"
-    has = f"{type(seen).__name__} observations and {type(actions).__name__} actions"
-    return gym.error.Error(f"this script needs {needs}, and it has {has}; {cure}")
+        outcome = self.env.step(action)
+        if len(outcome) != 5:
+            raise gym.error.Error(OLD_GYM_ADVICE)
+        return outcome

@@ -7,8 +7,10 @@ import numpy as np
 from gymnasium import spaces
 
 from environments.adapters.base import Array, Env
-from environments.adapters.images import MAX_GRID, as_frames, stack_frames
-from environments.adapters.observations import flatten, has_mask
+from environments.adapters.images import as_frames, stack_frames
+from environments.adapters.masks import has_mask
+from environments.adapters.observations import flatten
+from environments.adapters.refusals import MAX_GRID
 
 
 class AsGrid(gym.ObservationWrapper[Array, Any, Array]):
@@ -57,7 +59,7 @@ class ImageAndVector(gym.ObservationWrapper[Array, Any, Array]):
         if has_mask(env):
             raise gym.error.Error("this script cannot obey an action mask; use trpo_mpi.py")
         self.image = OnlyImage(env)
-        frames = as_frames(self.image, keep_grids=True)
+        frames = as_frames(self.image)
         if sticky_actions:
             frames = gym.wrappers.StickyAction(frames, sticky_actions)
         super().__init__(stack_frames(frames, padding="reset"))

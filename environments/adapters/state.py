@@ -1,12 +1,15 @@
 """What an environment and its wrappers keep across episodes, in a form that a checkpoint holds."""
 
+import json
+import pickle
 from collections import Counter
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 
-from environments.adapters.base import Env, layers
+from environments.adapters.base import Env, find, layers
+from environments.adapters.own import Own
+from environments.adapters.packing import digest, pack, unpack
 
 NORMALISERS = gym.wrappers.NormalizeObservation, gym.wrappers.NormalizeReward
 
@@ -24,48 +27,79 @@ class Moments:
         vars(self.moments).update(state)
 
 
+def freeze(env: Env) -> None:
+    """Stop the normalisers' statistics from moving on."""
+    for layer in layers(env):
+        if isinstance(layer, NORMALISERS):
+            layer.update_running_mean = False
+
+
 def stateful_layers(env: Env) -> dict[str, Any]:
     """By class name, so that a state finds its wrapper when others have come or gone."""
     found, seen = {}, Counter[str]()
     for layer in reversed(list(layers(env))):
-        part, name = (
-            Moments(layer) if isinstance(layer, NORMALISERS) else layer,
-            type(layer).__name__,
-        )
+        name = type(layer).__name__
+        part = Moments(layer) if isinstance(layer, NORMALISERS) else layer
         if hasattr(part, "state_dict") and hasattr(part, "load_state_dict"):
             seen[name] += 1
             found[f"{name} {seen[name]}"] = part
     return found
 
 
-def get_state(env: Env) -> dict[str, Any]:
-    return {name: pack(part.state_dict()) for name, part in stateful_layers(env).items()}
+class State:
+    """Reads and writes the state of an environment that has just been made.
+
+    A keyword wins over saved state. So where the keywords differ from the saved ones, an entry
+    stays as it is if it has a changed keyword's name, or if it began with another value.
+    """
+
+    def __init__(self, env: Env) -> None:
+        self.layers = stateful_layers(env)
+        self.env_name = f"{type(env.unwrapped).__name__} 1"
+        own = find(env, Own)
+        keywords = own.keywords if own else {}
+        self.keywords = {name: digest(json.dumps(x, default=repr)) for name, x in keywords.items()}
+        self.first = {}
+        for name, layer in self.layers.items():
+            state = unpack(self.packed(name, layer))
+            entries = state if isinstance(state, dict) else {None: state}
+            self.first[name] = {str(key): digest(value) for key, value in entries.items()}
+
+    def packed(self, name: str, layer: Any) -> dict[str, Any]:
+        state = layer.state_dict()
+        try:
+            packed = pack(state)
+            unpack(packed)  # find out now, and not at the resume
+        except (pickle.PickleError, AttributeError, TypeError) as error:
+            raise gym.error.Error(f"cannot save the state of {name[:-2]}: {error}") from error
+        return packed
+
+    def get(self) -> dict[str, Any]:
+        states = {name: self.packed(name, layer) for name, layer in self.layers.items()}
+        return dict(layers=states, env=self.env_name, keywords=self.keywords, first=self.first)
+
+    def set(self, saved: dict[str, Any]) -> None:
+        then, now = saved["keywords"], self.keywords
+        changed = {name for name in then.keys() | now.keys() if then.get(name) != now.get(name)}
+        for name, packed in saved["layers"].items():
+            if name == saved["env"] != self.env_name:
+                continue  # the state of another environment
+            if name not in self.layers:
+                problem = f"it has state for the wrapper {name[:-2]}, which is not here"
+                raise gym.error.Error(f"{problem}; keep that among --env-wrappers")
+            state, layer = unpack(packed), self.layers[name]
+            if changed:
+                first, first_then = self.first[name], saved["first"].get(name, {})
+                moved = {key for key in first if first[key] != first_then.get(key, first[key])}
+                state = overlay(state, layer.state_dict(), changed | moved)
+            layer.load_state_dict(state)
 
 
-def set_state(env: Env, state: dict[str, Any], frozen: bool) -> None:
-    """`frozen` stops the normalisers' statistics from moving on."""
-    for name, part in stateful_layers(env).items():
-        if name in state:
-            part.load_state_dict(unpack(state[name]))
-    for layer in layers(env):
-        if frozen and isinstance(layer, NORMALISERS):
-            layer.update_running_mean = False
-
-
-def pack(state: Any) -> Any:
-    """A copy with NumPy's values as plain ones, which load with `weights_only=True`."""
-    if isinstance(state, np.ndarray):
-        return {"numpy": state.ravel().tolist(), "dtype": state.dtype.str, "shape": state.shape}
-    if isinstance(state, dict):
-        return {pack(key): pack(value) for key, value in state.items()}
-    if type(state) in (list, tuple, set):
-        return type(state)(map(pack, state))
-    return state.item() if isinstance(state, np.generic) else state
-
-
-def unpack(state: Any) -> Any:
-    if isinstance(state, dict) and state.keys() == {"numpy", "dtype", "shape"}:
-        return np.array(state["numpy"], state["dtype"]).reshape(state["shape"])
-    if isinstance(state, dict):
-        return {key: unpack(value) for key, value in state.items()}
-    return type(state)(map(unpack, state)) if type(state) in (list, tuple, set) else state
+def overlay(saved: Any, fresh: Any, keys: set[str]) -> Any:
+    """`saved`, with these entries from `fresh`. A state that is no dictionary is one entry."""
+    if not isinstance(saved, dict):
+        return fresh if "None" in keys else saved
+    for key in fresh:
+        if str(key) in keys:
+            saved[key] = fresh[key]
+    return saved
