@@ -14,7 +14,7 @@ from plainrl.errors import UserError
 if TYPE_CHECKING:
     from gymnasium import Env
 
-    from plainrl.policy import Policy
+    from plainrl.play.policy import Policy
 
 __all__ = ["UserError", "load_policy", "make_env"]
 
@@ -26,7 +26,7 @@ def load_policy(
 
     This runs the code in the run's script.py, or in `script`: load only runs that you trust.
     """
-    from plainrl.check import checked_policy
+    from plainrl.play.verify import checked_policy
 
     return checked_policy(run, script)[0]
 
@@ -36,6 +36,6 @@ def make_env(metadata: Mapping[str, str], **keywords: Any) -> Env[Any, Any]:
 
     This imports the modules that the metadata names: use only files that you trust.
     """
-    from plainrl.environment import Recipe
+    from plainrl.play.recipe import Recipe
 
     return Recipe.read(metadata).make(**keywords)

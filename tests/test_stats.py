@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from plainrl import stats
+from plainrl.report import stats
 
 
 def test_the_statistics_of_two_tasks():

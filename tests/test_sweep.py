@@ -9,9 +9,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from plainrl import sweep as sweeping
-from plainrl.pool import share_out
-from plainrl.sweep import minutes
+from plainrl.sweep import command as sweeping
+from plainrl.sweep.command import minutes
+from plainrl.sweep.pool import share_out
 from tests.command import edit, invocations, start, stored, table_rows
 from tests.scripts import DQN, ROOT, saved_step, wait_for
 

@@ -11,7 +11,7 @@ import numpy as np
 import pygame
 import pytest
 
-from plainrl import watch
+from plainrl.play import watch
 from tests.command import start
 from tests.scripts import DQN, ROOT, wait_for
 

@@ -18,9 +18,9 @@ import torch
 from environments import adapters
 from environments.adapters.base import Env, layers
 from environments.adapters.making import Tidy
-from plainrl.environment import Recipe
 from plainrl.errors import UserError, read_json
 from plainrl.importing import bundled, import_script, parse, refusals
+from plainrl.play.recipe import Recipe
 
 Place = str | os.PathLike[str]
 # Gets the action, or None at a reset; then the observation, and the episode's return so far.

@@ -5,9 +5,9 @@ from contextlib import suppress
 
 from tqdm import tqdm
 
-from plainrl.events import Follower
-from plainrl.jobs import Job
-from plainrl.runs import DAMAGE
+from plainrl.runs.events import Follower
+from plainrl.runs.reading import DAMAGE
+from plainrl.sweep.jobs import Job
 
 LAYOUT = "{percentage:3.0f}%|{bar}| {desc} [{elapsed}<{remaining}]"
 

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from plainrl.errors import Parser, UserError, read_json, require_extra, user_error, writing
-from plainrl.events import scalar_tags
-from plainrl.groups import form_groups, label_groups, rename, select
-from plainrl.runs import KEPT, RETURN, Run, read_runs
-from plainrl.tables import ENOUGH_SEEDS, Comparison
+from plainrl.report.groups import form_groups, label_groups, rename, select
+from plainrl.report.tables import ENOUGH_SEEDS, Comparison
+from plainrl.runs.events import scalar_tags
+from plainrl.runs.reading import KEPT, RETURN, Run, read_runs
 
 PICTURES = ".png", ".pdf", ".svg", ".jpg", ".jpeg", ".tif", ".tiff", ".webp"
 CLOCKS = "steps", "minutes"
@@ -168,7 +168,7 @@ def main(argv: list[str]) -> int:
         with writing(args.csv):
             comparison.write_csv(args.csv)
     if args.plot:
-        from plainrl import figure
+        from plainrl.report import figure
 
         with writing(args.plot):
             figure.save(

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from plainrl.errors import UserError
-from plainrl.events import Array
-from plainrl.identity import Traits, conflicts, digest, spelled
-from plainrl.runs import Run
+from plainrl.runs.events import Array
+from plainrl.runs.identity import Traits, conflicts, digest, spelled
+from plainrl.runs.reading import Run
 
 LONGEST_LABEL = 3  # with more settings than this, a label leaves out the usual values
 

@@ -13,9 +13,9 @@ from pathlib import Path
 import filelock
 import joblib
 
-from plainrl.identity import Settings
-from plainrl.jobs import FINISHED, Job
-from plainrl.progress import Progress
+from plainrl.runs.identity import Settings
+from plainrl.sweep.jobs import FINISHED, Job
+from plainrl.sweep.progress import Progress
 
 Lane = Iterator[Job]  # jobs that run in turn; it is asked for each when the last has ended
 

@@ -16,9 +16,9 @@ import submitit
 from submitit.core.utils import FailedJobError, FailedSubmissionError, UncompletedJobError
 
 from plainrl.errors import UserError, one_line, user_error
-from plainrl.jobs import FINISHED, STOPPED, Job, last_line
-from plainrl.pool import STOPS, Pool, Slot, catching
-from plainrl.progress import Progress
+from plainrl.sweep.jobs import FINISHED, STOPPED, Job, last_line
+from plainrl.sweep.pool import STOPS, Pool, Slot, catching
+from plainrl.sweep.progress import Progress
 
 NAME = "plainrl"
 TICKET = "slurm_job.txt"  # in a run directory: the id of the last job that was sent for it

@@ -12,9 +12,9 @@ from optuna.distributions import (
     IntDistribution,
 )
 
-from plainrl import flags
 from plainrl.errors import UserError, read_json
-from plainrl.identity import Settings
+from plainrl.runs.identity import Settings
+from plainrl.sweep import flags
 
 NUMBER = r"\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?)\s*"
 

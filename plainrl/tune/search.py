@@ -10,16 +10,16 @@ from urllib.parse import quote
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
-from plainrl import flags
 from plainrl.errors import UserError, user_error
-from plainrl.identity import digest
-from plainrl.jobs import FINISHED, Job, Plan
-from plainrl.pool import Lane, Pool, share_out
-from plainrl.progress import Progress
-from plainrl.ranges import read_ranges
-from plainrl.runs import read_result
-from plainrl.scripts import Script
-from plainrl.tables import markdown, rounded
+from plainrl.report.tables import markdown, rounded
+from plainrl.runs.identity import digest
+from plainrl.runs.reading import read_result
+from plainrl.sweep import flags
+from plainrl.sweep.jobs import FINISHED, Job, Plan
+from plainrl.sweep.pool import Lane, Pool, share_out
+from plainrl.sweep.progress import Progress
+from plainrl.sweep.scripts import Script
+from plainrl.tune.ranges import read_ranges
 
 RANDOM_TRIALS = 10  # before the sampler learns from the scores
 UNPRUNED_TRIALS = 3  # that are completed before any is stopped early

@@ -16,7 +16,7 @@ import numpy as np
 import pygame
 
 from plainrl.errors import Parser, UserError, count, user_error
-from plainrl.saved import Enough, Saved, contained, find_modules
+from plainrl.play.saved import Enough, Saved, contained, find_modules
 
 NO_SCREEN = "offscreen", "dummy"  # the drivers that SDL falls back on
 SIDE = 640  # pixels that a small picture is enlarged towards

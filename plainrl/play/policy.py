@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from environments.adapters import Flat
 from environments.adapters.base import Adapter, Array, Env
 from environments.adapters.images import Buttons
-from plainrl.environment import Recipe
-from plainrl.saved import Saved
+from plainrl.play.recipe import Recipe
+from plainrl.play.saved import Saved
 
 
 class Network(nn.Module):

@@ -11,14 +11,14 @@ import tempfile
 from pathlib import Path
 
 from plainrl.errors import UserError, one_line, read_json, user_error, write_whole
-from plainrl.identity import INCIDENTAL, Settings, digest, essential
 from plainrl.importing import bundled
-from plainrl.jobs import Job, Plan, environment
+from plainrl.runs.identity import INCIDENTAL, Settings, digest, essential
+from plainrl.sweep.jobs import Job, Plan, environment
 
 # Finds this package even if it is not installed or the script has another, and nothing beside it.
 PROBE = """import pathlib, sys
 sys.path.insert(0, sys.argv[1])
-from plainrl import probe
+from plainrl.sweep import probe
 sys.path.pop(0)
 probe.main(pathlib.Path(sys.argv[2]))"""
 
@@ -71,7 +71,7 @@ class Script:
             exchange = scratch / "exchange.json"
             exchange.write_text(json.dumps([str(self.source.copy(scratch)), [*INCIDENTAL], *lists]))
             process = subprocess.run(
-                [sys.executable, "-P", "-c", PROBE, Path(__file__).parents[1], exchange],
+                [sys.executable, "-P", "-c", PROBE, Path(__file__).parents[2], exchange],
                 env=environment(self.home) | {"WANDB_MODE": "disabled", "PYTHONUTF8": "1"},
                 stdin=subprocess.DEVNULL,
                 capture_output=True,

@@ -15,13 +15,14 @@ from pathlib import Path
 
 import filelock
 
-from plainrl import flags, report
 from plainrl.errors import Parser, UserError, count, user_error, write_whole, writing
-from plainrl.identity import essential
-from plainrl.jobs import FINISHED
-from plainrl.pool import lock
-from plainrl.search import Search
-from plainrl.sweep import run_here, summarise
+from plainrl.report import command as report
+from plainrl.runs.identity import essential
+from plainrl.sweep import flags
+from plainrl.sweep.command import run_here, summarise
+from plainrl.sweep.jobs import FINISHED
+from plainrl.sweep.pool import lock
+from plainrl.tune.search import Search
 
 FRESH_SEEDS = 5
 

@@ -19,10 +19,10 @@ import onnxruntime
 import torch
 
 from environments.adapters.base import Array
-from plainrl.check import Turn, checked_policy, difference, replay
 from plainrl.errors import Parser, UserError, one_line, write_whole
-from plainrl.policy import Network, Policy
-from plainrl.saved import find_modules
+from plainrl.play.policy import Network, Policy
+from plainrl.play.saved import find_modules
+from plainrl.play.verify import Turn, checked_policy, difference, replay
 
 TIES = 0.01  # the share of steps at which rounding may tip a greedy choice the other way
 RANDOM = "Random", "Multinomial", "Bernoulli"  # how the names of operators that sample begin

@@ -12,12 +12,12 @@ import re
 import shlex
 from pathlib import Path
 
-from plainrl import flags
 from plainrl.errors import Parser, UserError, count, require_extra
-from plainrl.jobs import FINISHED, Job
-from plainrl.pool import Pool, share_out
-from plainrl.progress import Progress
-from plainrl.scripts import Script
+from plainrl.sweep import flags
+from plainrl.sweep.jobs import FINISHED, Job
+from plainrl.sweep.pool import Pool, share_out
+from plainrl.sweep.progress import Progress
+from plainrl.sweep.scripts import Script
 
 Point = dict[str, object]  # of the grid: one value of each --set
 
@@ -119,7 +119,7 @@ def main(argv: list[str]) -> int:
     args = parse_args(argv)
     if args.slurm:
         require_extra("slurm")
-        from plainrl import slurm
+        from plainrl.sweep import slurm
 
         slurm.require_slurm(args)
     jobs, gpus = make_jobs(args)

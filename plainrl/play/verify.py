@@ -15,10 +15,10 @@ from environments.adapters import Envs
 from environments.adapters.base import Array
 from environments.adapters.making import own_env
 from environments.adapters.observations import has_mask, shows_mask
-from plainrl.environment import OneGame
 from plainrl.errors import one_line, user_error
-from plainrl.policy import Network, Policy
-from plainrl.saved import Enough, Place, Saved, contained
+from plainrl.play.policy import Network, Policy
+from plainrl.play.recipe import OneGame
+from plainrl.play.saved import Enough, Place, Saved, contained
 
 EPISODES, STEPS = 50, 1000  # whichever comes first
 TOLERANCE = 1e-3  # as a share of the largest value that the script gave

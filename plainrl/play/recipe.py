@@ -8,10 +8,10 @@ from typing import Any, Self
 
 import gymnasium as gym
 import numpy as np
+from environments.adapters.keywords import HIDDEN
 
 from environments import adapters
 from environments.adapters.base import Env, Step
-from environments.adapters.keywords import HIDDEN
 from environments.adapters.making import own_env
 from environments.adapters.state import set_state
 from environments.symmetry import Alternate

@@ -1,0 +1,1 @@
+"""A saved policy: loaded, scored, watched or exported."""

@@ -1,0 +1,1 @@
+"""`plainrl report`: groups, statistics, tables and figures."""

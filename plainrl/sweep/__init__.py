@@ -1,0 +1,1 @@
+"""`plainrl sweep`: many runs of a script, on this machine or on Slurm."""

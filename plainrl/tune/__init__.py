@@ -1,0 +1,1 @@
+"""`plainrl tune`: a search for good settings."""
