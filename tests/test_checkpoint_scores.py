@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from plainrl.runs.reading import KEPT, read_directory
+from plainrl.records.runs import KEPT, read_directory
 from tests.command import table_rows
 from tests.scripts import DQN, TRPO
 

@@ -17,10 +17,10 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard.summary import scalar
 
 from benchmarks import record
+from plainrl.records.events import Follower, read_scalars
+from plainrl.records.runs import RETURN, Run, is_finished, read_directory, read_runs
 from plainrl.report import figure
 from plainrl.report.groups import form_groups, label_groups
-from plainrl.runs.events import Follower, read_scalars
-from plainrl.runs.reading import RETURN, Run, is_finished, read_directory, read_runs
 from tests.command import table_rows
 from tests.scripts import ROOT, SCRIPTS, events
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from plainrl.errors import Parser, UserError, count, write_whole
 from plainrl.importing import parse, refusals
 from plainrl.play.saved import find_modules, script_of
+from plainrl.records.runs import KEPT, SCORES, kept_checkpoints, run_directories
 from plainrl.report.tables import markdown, rounded
-from plainrl.runs.reading import KEPT, SCORES, kept_checkpoints, run_directories
 
 COLUMNS = {"return": "eval_return_mean", "sd": "eval_return_std", "length": "eval_length_mean"}
 

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from plainrl.errors import Parser, UserError, read_json, require_extra, user_error, writing
+from plainrl.records.events import scalar_tags
+from plainrl.records.runs import KEPT, RETURN, Run, read_runs
 from plainrl.report.groups import form_groups, label_groups, rename, select
 from plainrl.report.tables import ENOUGH_SEEDS, Comparison
-from plainrl.runs.events import scalar_tags
-from plainrl.runs.reading import KEPT, RETURN, Run, read_runs
 
 PICTURES = ".png", ".pdf", ".svg", ".jpg", ".jpeg", ".tif", ".tiff", ".webp"
 CLOCKS = "steps", "minutes"

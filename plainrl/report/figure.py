@@ -13,10 +13,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from plainrl.records.events import Array
+from plainrl.records.runs import KEPT, POINTS, RETURN, Run
 from plainrl.report import stats
 from plainrl.report.groups import Group
-from plainrl.runs.events import Array
-from plainrl.runs.reading import KEPT, POINTS, RETURN, Run
 
 Mark = float | dict[str, list[float]]  # a level line, or "scores" against "steps" or "minutes"
 Marks = dict[str, dict[str, Mark]]  # by task and by source

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from plainrl.errors import UserError
-from plainrl.runs.events import Array
-from plainrl.runs.identity import Traits, conflicts, digest, spelled
-from plainrl.runs.reading import Run
+from plainrl.records.events import Array
+from plainrl.records.identity import Traits, conflicts, digest, spelled
+from plainrl.records.runs import Run
 
 LONGEST_LABEL = 3  # with more settings than this, a label leaves out the usual values
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from plainrl.runs.events import Array
+from plainrl.records.events import Array
 
 RESAMPLES = 20_000
 LEVEL = 0.05

@@ -15,11 +15,11 @@ import numpy as np
 from tabulate import tabulate
 
 from environments.adapters import without_secrets
+from plainrl.records.events import Array
+from plainrl.records.identity import conflicts
+from plainrl.records.runs import Run
 from plainrl.report import stats
 from plainrl.report.groups import Group
-from plainrl.runs.events import Array
-from plainrl.runs.identity import conflicts
-from plainrl.runs.reading import Run
 
 ENOUGH_SEEDS = 5
 LISTED_SEEDS = 10

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from environments.adapters import without_secrets
 from plainrl.errors import Parser, UserError, count, user_error
-from plainrl.runs.identity import INCIDENTAL
+from plainrl.records.identity import INCIDENTAL
 
 OWN_FLAGS = {
     "seed": "give --seeds before the --",

@@ -13,8 +13,8 @@ from functools import cache
 from pathlib import Path
 
 from plainrl.errors import UserError, one_line, read_json
-from plainrl.runs.identity import Settings, Traits, conflicts
-from plainrl.runs.reading import DAMAGE, is_finished, read_invocations, read_result
+from plainrl.records.identity import Settings, Traits, conflicts
+from plainrl.records.runs import DAMAGE, is_finished, read_invocations, read_result
 
 FINISHED, STOPPED, NOT_STARTED = "finished", "stopped", "not started"
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import filelock
 import joblib
 
-from plainrl.runs.identity import Settings
+from plainrl.records.identity import Settings
 from plainrl.sweep.jobs import FINISHED, Job
 from plainrl.sweep.progress import Progress
 

@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from tqdm import tqdm
 
-from plainrl.runs.events import Follower
-from plainrl.runs.reading import DAMAGE
+from plainrl.records.events import Follower
+from plainrl.records.runs import DAMAGE
 from plainrl.sweep.jobs import Job
 
 LAYOUT = "{percentage:3.0f}%|{bar}| {desc} [{elapsed}<{remaining}]"

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from plainrl.errors import UserError, one_line, read_json, user_error, write_whole
 from plainrl.importing import bundled
-from plainrl.runs.identity import INCIDENTAL, Settings, digest, essential
+from plainrl.records.identity import INCIDENTAL, Settings, digest, essential
 from plainrl.sweep.jobs import Job, Plan, environment
 
 # Finds this package even if it is not installed or the script has another, and nothing beside it.

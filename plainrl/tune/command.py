@@ -16,8 +16,8 @@ from pathlib import Path
 import filelock
 
 from plainrl.errors import Parser, UserError, count, user_error, write_whole, writing
+from plainrl.records.identity import essential
 from plainrl.report import command as report
-from plainrl.runs.identity import essential
 from plainrl.sweep import flags
 from plainrl.sweep.command import run_here, summarise
 from plainrl.sweep.jobs import FINISHED

@@ -13,7 +13,7 @@ from optuna.distributions import (
 )
 
 from plainrl.errors import UserError, read_json
-from plainrl.runs.identity import Settings
+from plainrl.records.identity import Settings
 from plainrl.sweep import flags
 
 NUMBER = r"\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?)\s*"

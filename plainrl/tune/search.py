@@ -11,9 +11,9 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from plainrl.errors import UserError, user_error
+from plainrl.records.identity import digest
+from plainrl.records.runs import read_result
 from plainrl.report.tables import markdown, rounded
-from plainrl.runs.identity import digest
-from plainrl.runs.reading import read_result
 from plainrl.sweep import flags
 from plainrl.sweep.jobs import FINISHED, Job, Plan
 from plainrl.sweep.pool import Lane, Pool, share_out

@@ -14,8 +14,8 @@ from google.protobuf.message import DecodeError
 
 from environments.adapters import without_secrets
 from plainrl.errors import UserError, read_json, user_error
-from plainrl.runs.events import Array, read_scalars
-from plainrl.runs.identity import Invocation, Settings, imports_of, traits_of, world_of
+from plainrl.records.events import Array, read_scalars
+from plainrl.records.identity import Invocation, Settings, imports_of, traits_of, world_of
 
 RETURN = "charts/episodic_return"
 KEPT = "eval/checkpoints"  # the curve that `plainrl evaluate` makes

@@ -1,0 +1,1 @@
+"""Reads run directories, and tells when two runs are the same."""
