@@ -854,7 +854,8 @@ def set_up(args: Args) -> Iterator[torch.device]:
         ) and args.eval_episodes:  # fail now, and not at the end
             with closing(make_envs(args, 1, evaluation=True)) as envs:
                 envs.reset(seed=[0])
-                with user_error("--capture-video cannot draw; see docs/runs.md", Exception):
+                advice = "--capture-video cannot draw (MuJoCo may need MUJOCO_GL=egl or osmesa)"
+                with user_error(advice, Exception):
                     envs.render()
         yield device
 

@@ -33,7 +33,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import asdict, field, fields
+from dataclasses import asdict, field, fields, replace  # noqa: F401  (replace is for your edits)
 from datetime import datetime
 from functools import cached_property
 from hashlib import sha256
@@ -698,7 +698,8 @@ def set_up(args: Args) -> Iterator[torch.device]:
         if args.capture_video and args.eval_episodes:  # fail now, and not at the end
             with closing(make_envs(args, 1, evaluation=True)) as envs:
                 envs.reset(seed=[0])
-                with user_error("--capture-video cannot draw; see docs/runs.md", Exception):
+                advice = "--capture-video cannot draw (MuJoCo may need MUJOCO_GL=egl or osmesa)"
+                with user_error(advice, Exception):
                     envs.render()
         yield device
 
