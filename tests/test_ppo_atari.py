@@ -2,7 +2,6 @@
 
 import copy
 import math
-from contextlib import closing
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -11,12 +10,14 @@ import numpy as np
 import pytest
 import stable_baselines3 as sb3
 import torch
+from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
 
 import ppo_atari as ppo
 from ppo_atari import Args
+from tests.games import with_spaces
 from tests.scripts import HIVE, PPO, checkpoint, curve, events, same
 
 CPU = torch.device("cpu")
@@ -29,7 +30,9 @@ def collected(args=SMALL):
     envs = ppo.make_envs(args, args.num_envs)
     agent, rollout = ppo.Agent(envs, args, CPU), ppo.Rollout(envs, args, CPU)
     obs, _ = envs.reset(seed=list(range(args.num_envs)))
-    agent.last_obs, _ = ppo.collect_rollout(envs, obs, agent, rollout)
+    if args.normalize_obs:
+        agent.obs_normalizer.update(torch.as_tensor(obs))
+    agent.last_obs, _ = ppo.collect_rollout(envs, obs, agent, rollout, args)
     rollout.advantages, rollout.returns = ppo.estimate_advantages(agent, rollout, args)
     return agent, rollout
 
@@ -88,49 +91,107 @@ def test_lambda_spans_a_share_of_the_gap_between_rewards_within_its_bounds(gap, 
     rewards[gap - 1 :: gap] = torch.tensor([1.0, -3.0])  # neither sign nor size counts
     played = SimpleNamespace(rewards=rewards, values=zeros, next_values=zeros, ended=zeros.bool())
     advantages, returns = ppo.estimate_advantages(
-        SimpleNamespace(return_moments=None), played, args
+        SimpleNamespace(reward_normalizer=None), played, args
     )
     assert advantages[-3:, 0].tolist() == pytest.approx([lam**2, lam, 1])
     assert returns[-3:, 0].tolist() == pytest.approx([0.81, 0.9, 1])
 
 
 def test_unclipped_rewards_are_divided_by_the_size_of_a_return():
-    args = replace(SMALL, env_id=PPO.game("Counter"), gamma=0.5, gae_lambda=1)
+    args = replace(SMALL, env_id=PPO.game("Counter"), gamma=0.5, gae_lambda=1, clip_rewards=False)
     rollout, returns = collected(args)[1], 2.5 * np.array([1.875, 1.75, 1.5, 1])
     assert rollout.returns[:4, 0].numpy() == pytest.approx(returns / np.mean(returns**2) ** 0.5)
 
 
-def test_running_moments_merge_exactly():
-    moments, samples = ppo.RunningMoments((3,), 255.0), 100 + torch.randn(60, 3).cumsum(0)
-    for batch in samples.split(20):
-        moments.update(batch)
-    expected = samples.mean(0), samples.var(0, correction=0)
-    torch.testing.assert_close((moments.mean, moments.var), expected, rtol=1e-4, atol=0)
+@pytest.mark.parametrize("num_steps", [1, 16, 32, 384])
+def test_the_rewards_scale_is_that_of_whole_episodes_for_any_length_of_rollout(num_steps):
+    rewards, ended = 1e3 * (1 + torch.rand(384, 3)), torch.rand(384, 3) < 0.01
+    sums = []
+    for env in range(3):
+        total = 0
+        for reward, is_last in zip(rewards[:, env].tolist(), ended[:, env].tolist(), strict=True):
+            total = 0.99 * total + reward
+            sums.append(total)
+            if is_last:
+                total = 0
+    normalizer = ppo.RewardNormalizer()
+    for rollout in zip(rewards.split(num_steps), ended.split(num_steps), strict=True):
+        normalizer.update(*rollout, 0.99)
+    assert ended.any()
+    size = np.mean(np.square(sums)) ** 0.5
+    torch.testing.assert_close(normalizer(rewards), rewards / size, rtol=1e-4, atol=0)
 
 
-def test_pixels_are_standardised_by_statistics_that_only_an_update_changes(tmp_path):
-    args = replace(SMALL, network="small", normalize_obs=True, update_epochs=1)
+def test_a_rare_reward_is_scaled_to_1_and_none_at_all_stays_0():
+    normalizer, rewards = ppo.RewardNormalizer(), torch.zeros(100, 1)
+    ended = torch.ones(100, 1, dtype=torch.bool)
+    normalizer.update(rewards, ended, 0.9)
+    assert not normalizer(rewards).any()
+    rewards[7] = -1e-4
+    normalizer.update(rewards, ended, 0.9)
+    normalizer.update(0 * rewards, ended, 0.9)
+    assert normalizer(rewards).min() == -1
+
+
+def standardised(images, seen, floor):
+    """The slow and obvious way, in float64."""
+    seen = seen.double()
+    ranges = torch.stack([plane.max() - plane.min() for plane in seen.unbind(1)])[:, None, None]
+    std = (seen.var(0, correction=0) + (floor * ranges) ** 2).sqrt()
+    return ((images - seen.mean(0)) / std).clamp(-5, 5).float()
+
+
+def test_the_pixels_statistics_merge_exactly_and_each_plane_has_its_own_units():
+    plain = torch.randn(60, 3, 2, 5).cumsum(0)
+    units = torch.tensor([1e-4, 1, 1e6]).view(3, 1, 1)
+    images = units * (plain + torch.tensor([300, -300, 0]).view(3, 1, 1))
+    normalizer = ppo.PixelNormalizer((3, 2, 5), floor=0.2)
+    for batch in images.split([1, 40, 19]):
+        normalizer.update(batch)
+    expected = standardised(plain, plain, 0.2)
+    torch.testing.assert_close(normalizer(images.clone()), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("value", [0, 7, 0.1, 293.15])
+def test_a_plane_that_never_varied_says_nothing(value):
+    normalizer = ppo.PixelNormalizer((1, 3, 3), floor=0.2)
+    for count in (8, 256, 100):
+        normalizer.update(torch.full((count, 1, 3, 3), value))
+    for shown in value, value + 1:
+        assert not normalizer(torch.full((1, 1, 3, 3), float(shown))).any()
+
+
+def test_pixels_are_standardised_by_statistics_that_only_an_update_changes():
+    args = replace(SMALL, network="small", normalize_obs=True, obs_floor=0.025, update_epochs=1)
     agent, rollout = collected(args)
     still = torch.optim.SGD(agent.parameters(), lr=0)
     assert ppo.update_agent(agent, still, rollout, args)["losses/ratio_deviation"] < 1e-6
-    seen, obs = rollout.obs[::4].flatten(0, 1).float(), torch.full((1, 4, 84, 84), 100).byte()
-    expected = ((100 - seen.mean(0)) / (seen.var(0, correction=0) + 25).sqrt()).clamp(-5, 5)
-    torch.testing.assert_close(agent.inputs(obs)[0], expected)
+    seen = torch.cat([rollout.obs[0], rollout.obs[::4].flatten(0, 1)])
+    obs = torch.full((1, 4, 84, 84), 100).byte()
+    expected = standardised(obs, seen, 0.025)
+    torch.testing.assert_close(agent.inputs(obs), expected)
     assert expected.max() == 5 and sum(p.numel() for p in agent.trunk.parameters()) == 676_144
 
     before = copy.deepcopy(agent.state_dict())
-    ppo.evaluate(agent, ppo.make_envs(args, 1), replace(args, eval_episodes=1, eval_max_steps=5))
+    envs = ppo.make_envs(args, 1, evaluation=True)
+    ppo.evaluate(agent, envs, replace(args, eval_episodes=1, eval_max_steps=5))
     assert same(agent.state_dict(), before)
-    PPO.train_here(tmp_path, "--normalize-obs")
-    assert checkpoint(tmp_path)["agent"]["obs_moments.batches"] == 4
+
+
+def test_standardising_leaves_the_stored_images_as_they_were():
+    env_id = with_spaces("Own", spaces.Box(5, 9, (3, 3)), spaces.Discrete(2))
+    agent, rollout = collected(replace(SMALL, env_id=env_id, normalize_obs=True))
+    agent.obs_normalizer.update(rollout.obs[0])
+    assert rollout.obs.dtype == torch.float32 and rollout.obs.min() >= 5
 
 
 def test_pixels_standardised_in_bfloat16_stay_near_those_in_float32():
     agent, rollout = collected(replace(SMALL, normalize_obs=True, precision="bfloat16"))
     obs = torch.randint_like(rollout.obs.flatten(0, 1), 200, 230)
     obs[..., :40] = 213  # the background
-    agent.obs_moments.update(obs)
-    rounded, agent.mixed = agent.inputs(obs), False
+    agent.obs_normalizer = ppo.PixelNormalizer((4, 84, 84), floor=5 / 29)
+    agent.obs_normalizer.update(obs)
+    rounded, agent.dtype = agent.inputs(obs), torch.float32
     assert rounded.dtype == torch.bfloat16 and not rounded[..., :40].any()
     # The mean is off by half a grey level at most, and the divisor is at least 5.
     torch.testing.assert_close(rounded.float(), agent.inputs(obs), atol=0.1, rtol=0.01)
@@ -138,10 +199,22 @@ def test_pixels_standardised_in_bfloat16_stay_near_those_in_float32():
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_a_grid_s_rare_codes_stay_apart(precision):
-    agent = collected(replace(SMALL, env_id=PPO.game("Match"), precision=precision))[0]
-    agent.obs_moments.update(torch.ones(2, 4, 6, 6))
-    codes = torch.tensor([1, 5, 6]).view(3, 1, 1, 1).expand(3, 4, 6, 6)
-    assert agent.inputs(codes)[:, 0, 0, 0].numpy() == pytest.approx(np.arcsinh([0, 40, 50]))
+    args = ppo.Args(env_id=PPO.game("Match"), precision=precision)
+    agent = ppo.Agent(ppo.make_envs(args, 1), args, CPU)
+    codes = torch.tensor([1] * 1000 + [5, 6]).byte().view(-1, 1, 1, 1).expand(-1, 4, 6, 6)
+    agent.obs_normalizer.update(codes)
+    assert agent.inputs(codes[-3:])[:, 0, 0, 0].tolist() == pytest.approx([0, 4, 5], abs=0.15)
+
+
+@pytest.mark.parametrize(
+    ("network", "filters", "width"), [("nature", [32, 64, 64], 512), ("small", [16, 32], 256)]
+)
+def test_the_network_flag_acts_on_a_grid(network, filters, width):
+    args = ppo.Args(env_id=PPO.game("Match"), network=network)
+    agent = ppo.Agent(ppo.make_envs(args, 1), args, CPU)
+    layers = [layer for layer in agent.trunk if isinstance(layer, torch.nn.Conv2d)]
+    assert [layer.out_channels for layer in layers] == filters
+    assert agent.actor.in_features == width and layers[0].stride == (1, 1)
 
 
 @pytest.mark.parametrize("norm_adv", [True, False])
@@ -314,12 +387,28 @@ def test_weights_decay_apart_from_adam_s_step_and_only_if_asked(script, tmp_path
     torch.testing.assert_close(decayed, plain * 0.95**steps, rtol=1e-4, atol=0)
 
 
-@pytest.mark.parametrize("script", [PPO, HIVE], ids=str)
-def test_the_life_reward_reaches_the_game(script):
-    args = script.module.Args(env_id="Breakout", life_reward=-3)
-    with closing(script.module.make_envs(args, 1)) as envs:
-        envs.reset(seed=[1])
-        assert min(envs.step(torch.ones(1).long().numpy())[1][0] for _ in range(100)) == -3
+@pytest.mark.parametrize("path", [{}, {"mode": 0}], ids=["C++", "Python"])
+def test_a_lost_life_costs_the_learner_and_ends_its_return_but_not_the_score(path):
+    args = replace(SMALL, env_id="SpaceInvaders", env_kwargs=path, life_reward=-0.25)
+    args = replace(args, network="small", num_envs=1, num_steps=800)
+    envs = ppo.make_envs(args, 1)
+    agent, rollout = ppo.Agent(envs, args, CPU), ppo.Rollout(envs, args, CPU)
+    agent.actor.bias.data[1] = 100  # it stands and fires
+    game = ppo.collect_rollout(envs, envs.reset(seed=[1])[0], agent, rollout, args)[1][0]
+    rewards, ended = rollout.rewards[: game.length], rollout.ended[: game.length]
+    assert (rewards[ended] % 1).tolist() == [0.75] * 3 and set(rewards[~ended].tolist()) == {0, 1}
+    assert not rollout.next_values[rollout.ended].any()
+    assert game.score % 5 == 0 and game.score >= 5 * rewards.sum()
+
+
+def test_a_time_limit_takes_the_value_of_the_true_last_observation():
+    args = replace(SMALL, env_id=PPO.game("Fork"))
+    agent, rollout = collected(args)
+    first = rollout.obs[rollout.rewards == 0][0]
+    last = torch.cat([first[:3], rollout.obs[rollout.rewards == 1][0][:1]])
+    expected = agent.values(last[None]) * (rollout.rewards == 0)
+    torch.testing.assert_close(rollout.next_values, expected)
+    assert expected.any()
 
 
 def test_minibatches_must_divide_the_rollout(tmp_path):
@@ -333,7 +422,8 @@ def test_bfloat16_gradients_agree_with_float32():
     agent, rollout = collected()
     rollout.advantages.normal_()
     gradients = []
-    for agent.mixed in (False, True):
+    for dtype in torch.float32, torch.bfloat16:
+        agent.dtype = dtype
         assert {x.dtype for x in agent(rollout.obs[0])} == {torch.float32}
         still = torch.optim.SGD(agent.parameters(), lr=0)
         ppo.gradient_step(agent, still, rollout.minibatch(torch.arange(32)), SMALL)
@@ -346,9 +436,10 @@ def test_bfloat16_gradients_agree_with_float32():
 @pytest.mark.parametrize("native", [True, False])
 def test_auto_precision_follows_the_processor(monkeypatch, native):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
-    assert (ppo.precision(Args(), CPU) == "bfloat16") == native
-    assert all(ppo.precision(Args(precision=x), CPU) == x for x in ("float32", "bfloat16"))
-    assert ppo.precision(Args(), torch.device("cuda")) == "float32"
+    assert (ppo.network_dtype(Args(), CPU) == torch.bfloat16) == native
+    for name in "float32", "bfloat16":
+        assert ppo.network_dtype(Args(precision=name), CPU) == getattr(torch, name)
+    assert ppo.network_dtype(Args(), torch.device("cuda")) == torch.float32
 
 
 @pytest.mark.slow
@@ -362,7 +453,7 @@ def test_the_compiled_network_trains_as_the_plain_one_and_follows_edits(tmp_path
 
     args = replace(SMALL, env_id=PPO.game("Match"), cuda_graphs=True)
     envs, frames = ppo.make_envs(args, 2), torch._dynamo.utils.counters["frames"]
-    agent, obs = ppo.Agent(envs, args, torch.device(device)), envs.reset(seed=0)[0]
+    agent, obs = ppo.Agent(envs, args, torch.device(device)), envs.reset(seed=[0, 1])[0]
     before, compilations = agent.values(obs).clone(), frames["ok"]
     agent.critic.bias.data += 1
     agent.critic = torch.nn.Sequential(
@@ -379,17 +470,17 @@ def test_a_time_limit_is_bootstrapped_and_a_terminal_state_is_not(tmp_path):
     args = replace(SMALL, env_id=PPO.game("LongFork"), gamma=0.8, num_envs=8, total_timesteps=2560)
     ppo.train(replace(args, run_dir=str(tmp_path)))
     envs = ppo.make_envs(args, 30)
-    obs, _ = envs.reset(seed=0)
+    obs, _ = envs.reset(seed=list(range(30)))
     agent = ppo.Agent(envs, args, CPU)
     agent.load_state_dict(checkpoint(tmp_path)["agent"])
-    values, states = agent.act(torch.as_tensor(obs))[2], envs.unwrapped.get_attr("state")
+    values, states = agent.values(obs), (obs[:, 0, 0].argmax(1) // 2).tolist()
     learned = [values[states.index(state)].item() for state in range(3)]
     assert learned == pytest.approx([0.8**4, 1, -1], abs=0.1)
 
 
 def test_catch_is_solved(tmp_path):
     settings = dict(num_envs=8, num_steps=16, total_timesteps=6000, eval_episodes=100)
-    args = replace(SMALL, env_id="tests.games:Catch-v0", run_dir=str(tmp_path), **settings)
+    args = Args(env_id="tests.games:Catch-v0", run_dir=tmp_path, device="cpu", **settings)
     result = ppo.train(replace(args, learning_rate=1e-3, clip_coef=0.2))
     assert result["eval_return_mean"] >= 0.95  # random play catches 0.2
 
@@ -401,12 +492,14 @@ def test_breakout_trains_repeatably_and_is_filmed(tmp_path):
     assert same(checkpoint(tmp_path / "a"), checkpoint(tmp_path / "b"))
     assert first["eval_length_mean"] == second["eval_length_mean"] > 100
     with imageio.get_reader(next(tmp_path.glob("a/videos/*.mp4"))) as video:
-        assert video.count_frames() == first["eval_length_mean"]
+        assert video.count_frames() == first["eval_length_mean"] + 1  # the first and the last
         assert video.get_data(0).shape == (210, 160, 3)
 
 
 def test_evaluation_ends_for_a_policy_that_never_serves():
     agent = ppo.Agent(ppo.make_envs(SMALL, 1), SMALL, CPU)
     agent.actor.bias.data[0] = 100
-    (game,) = ppo.evaluate(agent, ppo.make_envs(SMALL, 1), replace(SMALL, eval_episodes=1))
-    assert 100 < game.length < 900 and not game.cut
+    (game,) = ppo.evaluate(
+        agent, ppo.make_envs(SMALL, 1, evaluation=True), replace(SMALL, eval_episodes=1)
+    )
+    assert 100 < game.length < 900 and game.ended
