@@ -1,11 +1,10 @@
-"""The `plainrl` command, for all that can be done from outside a run. The scripts never import it.
+"""The `plainrl` command, for all that can be done from outside a run.
 
 Its modules are imported when they are needed: an exported policy must play with no torch.
 """
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -14,21 +13,35 @@ from plainrl.errors import UserError
 if TYPE_CHECKING:
     from gymnasium import Env
 
+    from plainrl.play.films import Film
     from plainrl.play.policy import Policy
+    from plainrl.play.saved import Place
 
-__all__ = ["UserError", "load_policy", "make_env"]
+__all__ = ["UserError", "film", "load_policy", "make_env"]
 
 
-def load_policy(
-    run: str | os.PathLike[str], script: str | os.PathLike[str] | None = None
-) -> Policy:
+def load_policy(run: Place, script: Place | None = None, eval_actions: str | None = None) -> Policy:
     """The policy in a run directory, as a function from an observation to an action for `env.step`.
 
+    `eval_actions` is "sampled" or "likeliest"; by default it acts as the run evaluates.
     This runs the code in the run's script.py, or in `script`: load only runs that you trust.
     """
-    from plainrl.play.verify import checked_policy
+    from plainrl.play.loading import checked_policy
+    from plainrl.play.saved import Saved
 
-    return checked_policy(run, script)[0]
+    return checked_policy(Saved(run, script), eval_actions)[0]
+
+
+def film(
+    run: Place, seed: int | None = None, max_steps: int = 1000, script: Place | None = None
+) -> Film:
+    """An episode of a run's evaluation. It needs no screen, and a notebook shows it inline.
+
+    This runs the code in the run's script.py, or in `script`: film only runs that you trust.
+    """
+    from plainrl.play.films import shoot
+
+    return shoot(run, seed, max_steps, script)
 
 
 def make_env(metadata: Mapping[str, str], **keywords: Any) -> Env[Any, Any]:

@@ -1,5 +1,7 @@
 """Environments that an exported policy can get wrong."""
 
+import random
+
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
@@ -11,8 +13,8 @@ class Walk(gym.Env):
     observation_space = spaces.Box(0, 1, (4,))
     action_space = spaces.Discrete(3, start=5)
 
-    def __init__(self, api_key=None):
-        self.api_key = api_key
+    def __init__(self, **keywords):
+        self.keywords = keywords
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -90,6 +92,49 @@ class Picture(Walk):
 
     def show(self):
         return np.uint8(255 * np.outer(self.state, self.state))
+
+
+class Sight(Walk):
+    """An image and a vector."""
+
+    observation_space = spaces.Dict(image=Picture.observation_space, place=Walk.observation_space)
+
+    def show(self):
+        return {"image": Picture.show(self), "place": self.state}
+
+
+class Switches(Walk):
+    action_space = spaces.MultiBinary(2)
+
+
+class Drawn(Walk):
+    """Its constructor draws the task from the global generators."""
+
+    def __init__(self):
+        self.pay = random.random() + np.random.rand()
+
+    def step(self, action):
+        obs, reward, *others = super().step(action)
+        return obs, self.pay * reward, *others
+
+
+class Course(Walk):
+    """A curriculum: each episode is a stage, and pays its number on top."""
+
+    def __init__(self, stage=0, login=None, bonus=0):
+        self.stage, self.login, self.bonus = stage, login, bonus
+        self.seen = np.zeros(2, np.int16)
+
+    def step(self, action):
+        obs, reward, ended, *others = super().step(action)
+        self.stage += ended
+        return obs, reward + 100 * ended * self.stage + self.bonus, ended, *others
+
+    def state_dict(self):
+        return {"stage": self.stage, "login": self.login, "seen": self.seen}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
 
 
 for game in (Walk, *Walk.__subclasses__()):

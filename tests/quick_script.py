@@ -31,7 +31,6 @@ class Args:
     width: int = 10
     dueling: bool = True
     level: str = ""
-    api_key: str = ""
     seed: int = 1
     device: str = "cpu"
     num_threads: int | None = None
@@ -68,8 +67,21 @@ def write(path, content):
     path.with_suffix(".tmp").replace(path)
 
 
-def sha256(path):
+def hash_file(path):
     return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+
+
+def named_files(args):
+    return {"level": [Path(args.level)]} if args.level else {}
+
+
+def hash_named_files(args):
+    return {name: hash_file(path) for name, (path,) in named_files(args).items()}
+
+
+def own_modules():
+    neighbour = sys.modules.get("neighbour")
+    return {"neighbour": Path(neighbour.__file__)} if neighbour else {}
 
 
 def train(args):
@@ -85,13 +97,12 @@ def train(args):
     step = json.loads((run / "checkpoint.pt").read_text()) if resumed else 0
     calls = json.loads((run / "run.json").read_text())["invocations"] if resumed else []
     fcntl.flock(os.open(run / "run.lock", os.O_CREAT | os.O_WRONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
-    call = {"script": Path(__file__).name, "script_sha256": sha256(__file__), "code": {}}
-    call |= {"settings": vars(args), "files": {"level": sha256(args.level)} if args.level else {}}
-    if neighbour := sys.modules.get("neighbour"):
-        call["code"]["neighbour"] = sha256(neighbour.__file__)
+    call = {"script": Path(__file__).name, "script_sha256": hash_file(__file__)}
+    call |= {"settings": vars(args), "files": hash_named_files(args)}
+    call |= {"code": {name: hash_file(path) for name, path in own_modules().items()}}
     call |= {"first_step": step, "pid": os.getpid(), "threads": args.num_threads}
     call |= {"device": args.device, "gpu": os.environ.get("CUDA_VISIBLE_DEVICES")}
-    write(run / "config.json", vars(args))
+    write(run / "config.json", {"format_version": 4} | vars(args))
     write(run / "run.json", {"invocations": [*calls, call]})
     write(run / "checkpoint.pt", step)
     if args.env_id == "Buggy-v0" or args.width == 13:
@@ -105,6 +116,7 @@ def train(args):
     score = BONUS - abs(math.log10(args.learning_rate) + 3) - abs(args.width - 40) / 50
     score += float(Path(args.level).read_text()) if args.level else 0
     result = {"steps": step, "finished": step >= args.total_timesteps, "eval_episodes": 1}
+    result["info/is_success"] = float(args.width == 20)
     write(run / "result.json", result | {"eval_return_mean": score + args.seed / 100})
     if stops:
         print(f"stopped by {signal.Signals(stops[0]).name}")

@@ -13,15 +13,17 @@ import onnxruntime
 import pytest
 import torch
 
-from environments.adapters import derive_seeds
 from plainrl import UserError, load_policy, make_env
 from plainrl.importing import import_script
+from recipes import refresh
 from tests import deployed_games, play_onnx
 from tests.command import edit
 from tests.scripts import BDQ, DQN, HIVE, PPO, ROOT, TRPO, checkpoint
 
 slow = pytest.mark.slow
-SEEDS = derive_seeds(1, "evaluation", 6)
+SEEDS = DQN.module.derive_seeds(1, "evaluation", 6)
+LIKELIEST = "--eval-actions", "likeliest", "--precision", "float32"
+FLATTEN = "gymnasium.wrappers:FlattenObservation"
 NORMALISER = "gymnasium.wrappers:NormalizeObservation"
 
 
@@ -29,9 +31,9 @@ def game(name):
     return "--env-id", f"tests.deployed_games:Deployed{name}-v0"
 
 
-def train(script, *flags, edits=()):
+def train(script, *flags, edits=(), source=None):
     """Trains a copy with these edits into run/, and returns the returns of its evaluation."""
-    Path("mine.py").write_text((ROOT / f"{script}.py").read_text())
+    Path("mine.py").write_text(Path(source or ROOT / f"{script}.py").read_text())
     for old, new in edits:
         edit(old, new, "mine.py")
     module = import_script(Path("mine.py").absolute())
@@ -78,6 +80,11 @@ CASES = {
     "a mask on combinations": (DQN, *game("Asked")),
     "a mask behind Squash": (DQN, *game("Parts"), "--env-wrappers", "environments.adapters:Squash"),
     "choices with a mask among parts": (TRPO, *game("Parts")),
+    "a mask under a flattening wrapper": (TRPO, *game("Parts"), "--env-wrappers", FLATTEN),
+    "held until the mask forbids it": (TRPO, *game("Parts"), "--skip-frames", 3),
+    "switches": (BDQ, *game("Switches")),
+    "a task that its constructor draws": (TRPO, *game("Drawn")),
+    "trained in workers": (TRPO, *game("Drawn"), "--async-envs"),
     "mirrored, held, whole": (TRPO, *game("Legs"), "--mirror-frames", 2, "--skip-frames", 2),
 }
 
@@ -109,27 +116,83 @@ def test_the_file_plays_with_no_torch(plainrl):
     assert found == pytest.approx(expected, rel=1e-4)
 
 
-def test_an_edited_act_is_what_is_exported_and_a_secret_is_not(plainrl):
+PRIVATE = dict(api_keys=["hunter1"], login={"as": "hunter2"}, jwt="hunter3", odbc="Pwd=hunter4")
+
+
+def test_an_edited_act_is_what_is_exported_and_free_text_is_not(plainrl):
     worst = "return q.argmax(-1)", "return q.argmin(-1)"
-    expected = train(DQN, *game("Walk"), "--env-kwargs", '{"api_key": "hunter2"}', edits=[worst])
+    keywords = json.dumps(PRIVATE | {"retries": 3})
+    expected = train(DQN, *game("Walk"), "--env-kwargs", keywords, edits=[worst])
     plainrl("export", "run")
     content = Path("run/policy.onnx").read_bytes()
-    assert b"hunter2" not in content and str(Path.cwd()).encode() not in content
-    with pytest.raises(UserError, match="api_key"):
+    assert b"hunter" not in content and str(Path.cwd()).encode() not in content
+    assert json.loads(metadata()["env_kwargs"])["retries"] == 3
+    with pytest.raises(UserError, match="api_keys, jwt, login, odbc"):
         make_env(metadata())
-    assert play_onnx.returns("run/policy.onnx", SEEDS, api_key="mine") == expected
+    assert play_onnx.returns("run/policy.onnx", SEEDS, **PRIVATE) == expected
+
+
+def test_an_environment_s_state_keeps_its_types_and_its_text_is_exported_only_if_asked(plainrl):
+    expected = train(DQN, *game("Course"), "--env-kwargs", '{"login": "hunter2"}')
+    plainrl.capsys.readouterr()
+    plainrl.refuses("export", "run", saying="holds text from --env-kwargs")
+    assert_both_play(plainrl, expected, "--show-text")
+    course = make_env(metadata()).unwrapped
+    assert course.login == "hunter2" and course.stage > 1 and course.seen.dtype == np.int16
+    assert make_env(metadata(), stage=0).unwrapped.stage == 0  # a keyword wins
+
+
+def test_a_normaliser_in_make_env_does_not_hinder_the_export(plainrl):
+    added = "adapters.Flat(env)", "adapters.Flat(gym.wrappers.NormalizeReward(env))"
+    expected = train(TRPO, *PENDULUM, edits=[added])
+    policy = load_policy("run")
+    assert played(policy, policy.make_env()) == pytest.approx(expected, rel=1e-4)
+
+
+def draws(path, obs, **more):
+    feed = {name: np.repeat([x], 1000, 0) for name, x in ({"observation": obs} | more).items()}
+    return onnxruntime.InferenceSession(path).run(["action"], feed)[0]
+
+
+@pytest.mark.parametrize("name", ["Valve", pytest.param("Walk", marks=slow)])
+def test_the_export_samples_if_the_run_does_unless_told_otherwise(plainrl, name):
+    train(TRPO, *game(name), "--eval-actions", "sampled")
+    obs = np.full(4, 0.5, np.float32)
+    plainrl("export", "run")
+    plainrl("export", "run", "--eval-actions", "likeliest", "--output", "mode.onnx")
+    sampled, likeliest = load_policy("run"), load_policy("run", eval_actions="likeliest")
+    theirs = np.array([sampled(obs) for _ in range(1000)])
+    ours = draws("run/policy.onnx", obs)
+    assert ours.std() == pytest.approx(theirs.std(), rel=0.15) and theirs.std() > 0.3
+    np.testing.assert_allclose(draws("mode.onnx", obs), [likeliest(obs)] * 1000, atol=1e-6)
 
 
 @slow
-def test_a_quantile_dqn_exports_actions_and_not_quantiles(plainrl):
-    quantiles = [
-        ("args.head_sizes, self.num_actions)", "args.head_sizes, 8 * self.num_actions)"),
-        ("return q.argmax(-1)", "return q.unflatten(-1, (-1, 8)).mean(-1).argmax(-1)"),
-    ]
-    assert_both_play(plainrl, train(DQN, *game("Walk"), edits=quantiles))
+def test_a_file_that_samples_otherwise_is_refused(plainrl):
+    wider = "(1 + torch.onnx.is_in_onnx_export()) * self.log_std.exp(), validate"
+    edits = [("self.log_std.exp(), validate", wider)]
+    train(TRPO, *game("Valve"), "--eval-actions", "sampled", edits=edits)
+    plainrl.capsys.readouterr()
+    plainrl.refuses("export", "run", saying="it samples otherwise")
 
 
-WRAPPED = "    env = adapters.Task(", "    env = Doubled(env)\n    env = adapters.Task("
+@slow
+@pytest.mark.parametrize("name", sorted(x.stem for x in ROOT.glob("recipes/*.patch")))
+def test_a_recipe_is_exported(plainrl, name):
+    refresh.apply(ROOT / f"recipes/{name}.patch", Path("mine.py"))
+    flags = game("Sight" if name == "ppo_dict" else "Picture")
+    if name.startswith("dqn"):
+        expected = train(DQN, *game("Walk"), source="mine.py")
+    else:
+        expected = train(PPO, *flags, *LIKELIEST, source="mine.py")
+    plainrl("export", "run")
+    policy = load_policy("run")
+    assert played(policy, policy.make_env()) == pytest.approx(expected)
+    if name != "ppo_dict":
+        assert play_onnx.returns("run/policy.onnx", SEEDS) == pytest.approx(expected)
+
+
+WRAPPED = "adapters.Flat(env)", "adapters.Flat(Doubled(env))"
 DOUBLED = """class Doubled(gym.ObservationWrapper):
     def observation(self, obs):
         return 2 * obs
@@ -141,8 +204,13 @@ def make_env("""
     ("script", "flags", "edits", "saying"),
     [
         (TRPO, PENDULUM, [WRAPPED, ("def make_env(", DOUBLED)], "make_env adds Doubled"),
-        (DQN, game("Walk"), [("(obs).cpu())", "(obs).cpu().add(1) % 3)")], "must be in Agent.act"),
-        (PPO, game("Picture"), [("(obs)[0].cpu())", "(obs)[1].argmax(-1))")], "in Agent.act"),
+        (
+            DQN,
+            game("Walk"),
+            [("act(obs).cpu()", "act(obs).add(1).fmod(3)")],
+            "must be in Agent.act",
+        ),
+        (PPO, game("Picture"), [('args.eval_actions == "sampled"', "False")], "in Agent.act"),
     ],
     ids=["a wrapper in make_env", "an edit of evaluate", "evaluate does not sample"],
 )
@@ -162,7 +230,7 @@ def test_an_adapter_that_a_copy_adds_is_exported_too(plainrl):
         return 2 * obs
 
 def make_env("""
-    over_flat = "adapters.Flat(env, np.float64)", "Doubled(adapters.Flat(env, np.float64))"
+    over_flat = "adapters.Flat(env)", "Doubled(adapters.Flat(env))"
     assert_both_play(plainrl, train(TRPO, *PENDULUM, edits=[over_flat, ("def make_env(", adapter)]))
 
 
@@ -178,15 +246,15 @@ def test_loading_leaves_no_trace_and_changed_spaces_are_refused(plainrl, monkeyp
     train(TRPO, *game("Valve"))
     plainrl.capsys.readouterr()
 
-    def draws(action):
+    def after(action):
         torch.manual_seed(0), np.random.seed(0), random.seed(0)
         action()
         return torch.rand(1), np.random.rand(), random.random(), torch.get_num_threads()
 
-    monkeypatch.setattr("ctypes.CDLL", None)
+    monkeypatch.delenv("PYTEST_CURRENT_TEST")  # under which tyro draws random numbers
     torch.set_num_threads(3)
     try:
-        assert draws(lambda: None) == draws(lambda: load_policy("run"))
+        assert after(lambda: None) == after(lambda: load_policy("run"))
     finally:
         torch.set_num_threads(1)
     assert plainrl.capsys.readouterr() == ("", "")
@@ -213,35 +281,29 @@ def test_a_policy_on_frames_samples_the_game_s_own_actions(plainrl):
     assert {policy(frames[0]) for _ in range(200)} == {5, 6, 7}
 
 
-GREEDY = "(log_pi + gumbel_noise).argmax(-1)", "log_pi.argmax(-1)"
 MEMORY = """
     def initial_state(self, batch):
         return torch.ones(batch, 1)
 
-    def act(self, obs, state=None):
-        actions, log_pi, values = self.react(obs)
+    @torch.no_grad()
+    def act(self, obs, state=None, sample=True):
+        actions, log_pi, values = self.react(obs, sample)
         if state is None:  # in training
             return actions, log_pi, values
         return (actions + state[:, 0].long()) % 3, log_pi, values, state + 1
 
+    @torch.no_grad()
     def values("""
 RECURRENT = [
-    GREEDY,
     ("def act(", "def react("),
     ("\n    def values(", MEMORY),
-    (
-        "            while exam",
-        "            state = agent.initial_state(1)\n            while exam",
-    ),
-    (
-        "obs = exam.step(agent.act(obs)[0].cpu())",
-        "actions, _, _, state = agent.act(obs, state); obs = exam.step(actions)",
-    ),
+    ("reset(seed=[seed])\n", "reset(seed=[seed])\n            state = agent.initial_state(1)\n"),
+    ("actions, _, _ = agent.act(obs,", "actions, _, _, state = agent.act(obs, state,"),
 ]
 
 
 def test_a_policy_with_state_carries_it_and_can_be_reset(plainrl):
-    policy = assert_both_play(plainrl, train(PPO, *game("Picture"), edits=RECURRENT))
+    policy = assert_both_play(plainrl, train(PPO, *game("Picture"), *LIKELIEST, edits=RECURRENT))
     session = onnxruntime.InferenceSession("run/policy.onnx")
     assert [x.name for x in session.get_inputs()] == ["observation", "state"]
     assert [x.name for x in session.get_outputs()] == ["action", "log_probabilities", "next_state"]
@@ -254,23 +316,10 @@ def test_a_policy_with_state_carries_it_and_can_be_reset(plainrl):
 
 @slow
 def test_a_copy_that_packs_its_own_observations_is_exported_for_them(plainrl):
-    packed = """def make_envs(args, num_envs, evaluation=False):
-    def make():
-        env = adapters.make(args.env_id, env_format=3)
-        return adapters.flatten(Buttons(env, env.action_space))
-    return adapters.make_envs(make, num_envs)
-
-def unused("""
-    edits = [
-        GREEDY,
-        ("def make_envs(", f"from environments.adapters.images import Buttons\n{packed}"),
-        ("shape = envs.obs_shape", "shape = (1, 4, 4)"),
-        ("obs.contiguous(memory_format=torch.channels_last)", "obs.reshape(-1, 1, 4, 4)"),
-        ("rollout.obs[::4].flatten(0, 1)", "rollout.obs.reshape(-1, 1, 4, 4)"),
-    ]
-    expected = train(PPO, *game("Picture"), edits=edits)
+    made = "return make_image_game(*task, args.sticky_actions, evaluation, video)"
+    dimmed = f"return gym.wrappers.TransformObservation({made[7:]}, lambda x: x // 2, None)"
+    expected = train(PPO, *game("Picture"), *LIKELIEST, edits=[(made, dimmed)])
     assert "the script's make_envs" in plainrl("export", "run")
-    assert onnxruntime.InferenceSession("run/policy.onnx").get_inputs()[0].shape == ["batch", 16]
     policy = load_policy("run")
     assert played(policy, policy.make_env()) == expected
     with pytest.raises(ValueError, match="the observation is not of"):
@@ -283,10 +332,13 @@ def unused("""
 def test_atari_plays_whole_games_in_the_environment_from_the_metadata(plainrl):
     flags = "--env-id", "Breakout", "--network", "small", "--precision", "float32"
     flags += "--env-kwargs", '{"max_episode_steps": 150}'
-    sticky = "log_pi + gumbel_noise", "log_pi + (1e6 * log_pi).sin()"  # varied, but not random
+    sticky = (
+        "torch.log(-torch.log(torch.rand_like(log_pi)))",
+        "(1e6 * log_pi).sin()",
+    )  # varied, but not random
     expected = train(PPO, *flags, "--sticky-actions", 0.25, edits=[sticky])
     policy = load_policy("run")
-    assert played(policy, make_env(policy.recipe.metadata())) == expected
+    assert played(policy, make_env(policy.recipe.metadata({}))) == expected
 
 
 def unpack(version, script):
@@ -294,16 +346,13 @@ def unpack(version, script):
         archive.extractall("run")
 
 
-@pytest.mark.parametrize(
-    "script", [DQN, *(pytest.param(x, marks=slow) for x in (PPO, HIVE, BDQ, TRPO))], ids=str
-)
-def test_a_run_of_format_2_is_exported_and_checked_by_its_own_script(plainrl, script):
-    unpack(2, script)
-    assert "checked on 50 steps" in plainrl("export", "run")
+@slow
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("script", [DQN, PPO, HIVE, BDQ, TRPO], ids=str)
+def test_a_run_of_an_earlier_release_is_exported(plainrl, script, version):
+    unpack(version, script)
+    assert "checked on" in plainrl("export", "run")
     assert set(play_onnx.returns("run/policy.onnx", SEEDS)) <= {0, 1}
-    if script is DQN:
-        edit("q.cpu().numpy().argmax(-1)", "q.cpu().numpy().argmin(-1)", "run/script.py")
-        plainrl.refuses("export", "run", saying="50 of 50 steps")
 
 
 @slow
@@ -323,8 +372,10 @@ def test_a_run_of_the_first_release_loads_and_mistakes_get_one_line(plainrl):
     Path("run/config.json").write_text(json.dumps(config | {"exp_name": "renamed"}))
     plainrl.refuses("export", "run", saying="--script")
     assert load_policy("run", ROOT / "dqn_factory.py")(np.eye(3)[1]) == 1
-    plainrl.refuses("export", "run", "--script", "idea.py", saying="no evaluate_saved")
+    plainrl.refuses("export", "run", "--script", "idea.py", saying="no set_up")
     plainrl.refuses("export", "run", "--script", ROOT / "ppo_atari.py", saying="unknown setting")
+    script = "--script", ROOT / "dqn_factory.py"
+    plainrl.refuses("export", "run", *script, "--eval-actions", "sampled", saying="one way to act")
     plainrl.refuses("export", "run", "--output", "run/checkpoint.pt", saying=".onnx")
     with pytest.raises(UserError, match="not a run directory"):
         load_policy("nowhere")

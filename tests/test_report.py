@@ -18,7 +18,7 @@ from torch.utils.tensorboard.summary import scalar
 
 from benchmarks import record
 from plainrl.records.events import Follower, read_scalars
-from plainrl.records.runs import RETURN, Run, is_finished, read_directory, read_runs
+from plainrl.records.runs import RETURN, Run, read_directory, read_runs
 from plainrl.report import figure
 from plainrl.report.groups import form_groups, label_groups
 from tests.command import table_rows
@@ -47,6 +47,7 @@ def make_run(seed, score, code="a", calls=(), result=None, recorded=None, **sett
     run = Path("runs", f"{len(list(Path().glob('runs/*'))):02}")
     run.mkdir(parents=True)
     config = dict(env_id="A", exp_name="ppo", seed=seed, gamma=0.99, run_dir=str(run)) | settings
+    config["format_version"] = 4
     result = dict(steps=1000, finished=True, eval_return_mean=score) | (result or {})
     usual = dict(script="ppo.py", script_sha256=64 * code[0], ranks=1) | (recorded or {})
     earlier = [usual | call | {"settings": config | call.get("settings", {})} for call in calls]
@@ -148,6 +149,7 @@ def test_a_run_is_what_made_it(plainrl):
         ({"code": {"game": "0"}}, "code(game)=0+1@500"),
         ({"ranks": 2}, "ranks=2+1@500"),
         ({"settings": {"max_minutes": 1, "num_threads": 7, "device": "cuda"}}, None),
+        ({"settings": {"async_envs": True}}, None),
         ({"files": {"level": "1", "init_from": "1"}}, None),
     ],
 )
@@ -179,7 +181,7 @@ def test_a_resume_that_changed_what_matters_is_a_group_of_its_own(plainrl, befor
 def test_environments_that_differ_get_no_verdict_unless_the_user_asks(plainrl, change, name):
     usual = {"code": {"game": "1"}, "files": {"level": "1"}, "spaces": "narrow"}
     for seed in range(4):
-        make_run(seed, seed, recorded=usual, eval_max_steps=27_000)
+        make_run(seed, seed, recorded=usual)
         make_run(seed, 10 + seed, exp_name="bonus", **{"recorded": usual} | change)
         make_run(seed, 10 + seed, exp_name="idea", gamma=0.9, env_kwargs={}, recorded=usual)
     Path("scales.json").write_text('{"A": [0, 1]}')
@@ -190,15 +192,105 @@ def test_environments_that_differ_get_no_verdict_unless_the_user_asks(plainrl, c
     assert table_rows(plainrl(*command, "--comparable"))[1][5].endswith("better")
 
 
-def test_secrets_tell_groups_apart_and_are_in_nothing_that_is_shared(plainrl):
-    for key in ("hunter1", "hunter2"):
-        before = {"settings": {"env_kwargs": {"api_key": "hunter0"}}}
-        run = make_run(1, 0, calls=[before], exp_name="ppo_atari", env_kwargs={"api_key": key})
-    output = plainrl("report", "runs", "--csv", "a.csv", "--plot", "a.svg")
-    record.main(Path("a.json"), [run], hardware="any")
-    assert len(table_rows(output)) == 2
-    for text in (output, *(Path(f"a.{kind}").read_text() for kind in ("csv", "svg", "json"))):
-        assert "api_key" in text and "hunter" not in text
+def test_a_change_of_ranks_or_precision_is_always_remarked(plainrl):
+    for seed in (1, 2):
+        before = {"ranks": 2, "precision": "bfloat16"}
+        make_run(seed, 0, calls=[before], recorded={"precision": "float32"}, precision="auto")
+    assert labels(plainrl) == ["ppo ranks=2+1@500 precision=bfloat16+float32@500"]
+    shutil.rmtree("runs")
+    for seed, used in enumerate(["float32", "bfloat16", "float32"]):
+        make_run(seed, 0, recorded={"precision": used}, precision="auto", async_envs=seed == 2)
+    assert labels(plainrl) == ["ppo precision=float32", "ppo precision=bfloat16"]
+
+
+def test_replaced_functions_and_the_way_to_evaluate_set_a_run_apart(plainrl):
+    for seed, replaced in enumerate([{}, {"ppo_loss": "1" * 64}, {"ppo_loss": "2" * 64}, {}]):
+        make_run(seed, 0, recorded={"replaced": replaced})
+    edits = [f"ppo replaced=ppo_loss:{8 * sha}" for sha in "12"]
+    assert labels(plainrl, "--baseline", "ppo") == ["ppo", *edits]
+    shutil.rmtree("runs")
+    make_run(1, 0, eval_actions="sampled")
+    make_run(2, 0, eval_actions="likeliest")
+    assert labels(plainrl) == ["ppo eval_actions=sampled", "ppo eval_actions=likeliest"]
+
+
+@pytest.mark.parametrize("key", ["is_success", "info/is_success"])
+def test_a_number_from_the_info_can_be_the_score(plainrl, key):
+    make_run(1, 7, result={"info/is_success": 0.25})
+    assert table_rows(plainrl("report", "runs", "--score", key))[0][-1] == "0.25"
+
+
+def private(n):
+    login = {"user": f"hunter{n}", "retries": 3}
+    return dict(api_keys=[f"hunter{n}"], login=login, jwt=f"hunter{n}", odbc=f"Pwd=hunter{n};")
+
+
+@pytest.mark.parametrize("setting", ["env_kwargs", "practice_kwargs"])
+def test_free_text_tells_groups_apart_and_is_shown_only_if_asked_for(plainrl, setting):
+    for n in (1, 2):
+        before = {"settings": {setting: private(0)}}
+        make_run(1, n, calls=[before], level=f"floor{n}", **{setting: private(n)})
+    make_run(1, 3, calls=[before], level="floor2", **{setting: private(3)})
+    command = "report", "runs", "--csv", "a.csv", "--plot", "a.svg", "--latex", "a.tex"
+
+    def outputs(*flags):
+        files = (Path(f"a.{kind}") for kind in ("csv", "svg", "tex"))
+        return plainrl(*command, *flags), *(file.read_text() for file in files)
+
+    for text in outputs():
+        assert "jwt" in text and "floor2" in text and "hunter" not in text and "Pwd" not in text
+    assert [label.split()[-1] for label in labels(plainrl)] == [
+        f"text({setting})={n}" for n in "123"
+    ]
+    for words in (f"text({setting})=3", "hunter3"):
+        output = plainrl("report", "runs", "--baseline", words, "--label", words, "third")
+        assert table_rows(output)[0][::6] == ["third", "3"]
+    assert all("hunter3" in text for text in outputs("--show-text"))
+
+
+def two_tasks():
+    """Normalised, ppo scores 0.1 to 0.4 on A and 0.5 on B, and idea 0.6 to 0.9 and 1."""
+    for seed in range(1, 5):
+        make_run(seed, seed)
+        make_run(seed, 5 + seed, exp_name="idea")
+    make_run(1, 100, env_id="B")
+    make_run(1, 200, env_id="B", exp_name="idea")
+    Path("scales.json").write_text('{"A": [0, 10], "B": [0, 200], "unused": null}')
+    return "report", "runs", "--normalize", "scales.json"
+
+
+def test_a_task_with_one_seed_is_aggregated_and_tested(plainrl):
+    *_, idea = table_rows(plainrl(*two_tasks(), "--baseline", "ppo", "--plot", "a.svg"))
+    assert idea[2:] == ["0.875 *", "0.800 *", "1.00 * better"]  # 2 of 140 deals are so lopsided
+    assert "Performance profile" in Path("a.svg").read_text()
+
+
+def test_the_figure_has_the_aggregate_iqm_and_the_performance_profiles(plainrl):
+    two_tasks()
+    for seed in (2, 3):
+        make_run(seed, 100, env_id="B")
+    make_run(1, 99, exp_name="only_on_a")
+    groups, scales = form_groups(read_runs([Path("runs")])[0])[0], {"A": [0, 10], "B": [0, 200]}
+    panels = {x.get_title(): x for x in figure.draw(groups, ["steps"], RETURN, {}, scales).axes}
+    ppo, idea = (line.get_xydata() for line in panels["All tasks"].lines)
+    assert ppo[-1] == pytest.approx([1000, np.mean([0.2, 0.3, 0.4, 0.5, 0.5])])
+    assert idea[0] == pytest.approx([100, 0.08])
+    ppo, idea = (line.get_xydata().T for line in panels["Performance profile"].lines)
+    levels = [0, 0.25, 0.45, 0.55, 0.95]
+    assert np.interp(levels, *ppo).tolist() == [1, 0.75, 0.5, 0, 0]
+    assert np.interp(levels, *idea).tolist() == [1, 1, 1, 1, 0.5]
+    panels = figure.draw(groups, ["steps"], "losses/entropy", {}, scales).axes
+    assert "All tasks" not in [axes.get_title() for axes in panels]  # the scales are of returns
+
+
+def test_latex_tables_have_the_same_figures_and_escape_names(plainrl):
+    command = *two_tasks(), "--latex", "new/a.tex", "--label", "idea", r"[5%] a_b & \x{$}|#"
+    plainrl(*command)
+    lines = [" ".join(line.split()) for line in Path("new/a.tex").read_text().splitlines()]
+    assert lines.count(r"\begin{tabular}{llllll}") == 2 and "% A: eval_return_mean" in lines
+    name = r"{}[5\%] a\_b \& \textbackslash{}x\{\$\}\textbar{}\#"
+    assert rf"{name} & 5 & 0.875 * & 0.800 * \\" in lines
+    assert any(line.startswith(rf"{name} & 4 & 1,000 & 7.5 $\pm$ 1.3 & ") for line in lines)
 
 
 def test_a_run_with_no_curve_is_not_said_never_to_reach_a_score(plainrl):
@@ -331,10 +423,13 @@ def test_runs_of_the_first_release_are_read_as_tensorboard_reads_them(plainrl):
     ],
     ids=["at the end", "out of time", "a signal", "solved early", "killed in evaluation"],
 )
-def test_whether_a_run_of_the_first_release_finished(steps, seconds, episodes, finished):
+def test_whether_a_run_of_the_first_release_finished(tmp_path, steps, seconds, episodes, finished):
     config = dict(total_timesteps=100, max_minutes=1, eval_episodes=5)
     result = dict(steps=steps, seconds=seconds, eval_episodes=episodes)
-    assert is_finished(config, result) == finished
+    record = dict(config=config | dict(env_id="A", exp_name="ppo", seed=1), result=result, curve=[])
+    (tmp_path / "old.json").write_text(json.dumps([record]))
+    (run,), _ = read_runs([tmp_path / "old.json"])
+    assert run.finished == finished
 
 
 def test_a_curve_leaves_out_pauses_and_what_a_resume_took_back(plainrl):
@@ -399,6 +494,7 @@ def test_the_figure_has_each_group_s_mean_and_interval(plainrl):
         ("runs --reach B=1", "the tasks are A"),
         ("runs --plot a.txt", ".pdf"),
         ("runs --csv runs/00/result.json", "--csv"),
+        ("runs --latex runs/00/result.json", ".tex"),
         ("runs --normalize bad.json", '"A": [low, high]'),
         ("runs --marks bad.json", "--marks needs --plot"),
         ("runs --tag eval/checkpoints --reach 1", "plainrl evaluate"),

@@ -213,13 +213,24 @@ def test_an_edit_that_lands_as_a_run_starts_does_not_pass_for_the_old_content(pl
 
 def test_a_run_that_outlives_its_sweep_is_left_alone(plainrl):
     Path("hold").touch()
-    command = "sweep", "idea.py", "--seeds", 1, "--set", "api-key=hunter2"
+    command = "sweep", "idea.py", "--seeds", 1
     os.kill((first := start(*command).wait_until(started(1))).pid, signal.SIGKILL)
     first.wait()
     summary = plainrl(*command, status=1)
     Path("hold").unlink()
     wait_for(lambda: stored("result.json"))
-    assert "running in another process" in summary and "hunter2" not in summary
+    assert "running in another process" in summary
+
+
+@pytest.mark.parametrize(
+    ("status", "state"),
+    [(0xC0000005, "failed: crashed with status 0xC0000005"), (139, "failed: "), (143, "stopped")],
+    ids=["on Windows", "under a shell", "SIGTERM"],
+)
+def test_a_crash_is_not_taken_for_a_stop(plainrl, status, state):
+    (job,), _ = sweeping.make_jobs(sweeping.parse_args(["idea.py", "--seeds", "1"]))
+    job.end(status, asked_to_stop=False)
+    assert job.state == state
 
 
 def test_time_limits_are_read_as_sbatch_reads_them():
@@ -229,8 +240,7 @@ def test_time_limits_are_read_as_sbatch_reads_them():
 
 @pytest.mark.slow
 def test_dqn_gets_a_core_a_run_even_where_there_is_a_gpu(plainrl, monkeypatch):
-    source = (ROOT / "dqn_factory.py").read_text()
-    Path("idea.py").write_text(source)
+    Path("idea.py").write_text((ROOT / "dqn_factory.py").read_text())
     edit("torch.ones(1, device=name).add(1).item()", "pass")  # as if every device worked
     monkeypatch.setattr("joblib.cpu_count", lambda: 16)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")

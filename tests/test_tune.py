@@ -73,6 +73,11 @@ def test_every_choice_is_tried_and_none_twice(plainrl, jobs):
     assert tried("width") == [10, 20, 30, 40] and "The winner is --width=40" in output
 
 
+def test_a_number_from_the_info_can_be_the_score(plainrl):
+    output = plainrl(*QUICK, "--range", "width=20,40", "--trials", 2, "--score", "is_success")
+    assert "The winner is --width=20" in output
+
+
 def test_the_same_command_tries_a_failed_trial_again(plainrl):
     edit("args.width == 13", "(args.width == 40 and not Path('data').exists())")
     command = *QUICK, "--range", "width=10,40", "--trials", 2

@@ -1,5 +1,6 @@
-"""`plainrl watch`, on a virtual screen."""
+"""`plainrl watch`, on a virtual screen, and `plainrl.film`, with none."""
 
+import base64
 import os
 import shutil
 import signal
@@ -7,10 +8,12 @@ import struct
 import subprocess
 from pathlib import Path
 
+import imageio.v2 as imageio
 import numpy as np
 import pygame
 import pytest
 
+from plainrl import UserError, film
 from plainrl.play import watch
 from tests.command import start
 from tests.scripts import DQN, ROOT, wait_for
@@ -71,3 +74,21 @@ def test_closing_the_window_ends_it_and_mistakes_get_one_line(plainrl, monkeypat
     plainrl.refuses("watch", "run", "--", "--env-id", DQN.game("Blind"), saying="cannot draw")
     pygame.event.post(pygame.event.Event(pygame.QUIT))
     assert not plainrl("watch", "run")
+
+
+def test_a_film_is_an_episode_of_the_evaluation_that_a_notebook_can_show(plainrl):
+    result = DQN.train_here("run", "--env-id", "CartPole-v1")
+    before = sorted(Path("run").iterdir())
+    episode = film("run")
+    assert episode.score == result["eval_returns"][0] == len(episode.frames) - 1
+    assert (episode.frames[0] != episode.frames[-1]).any()
+    Path("shown.mp4").write_bytes(base64.b64decode(episode._repr_html_().split('"')[1][22:]))
+    assert len(imageio.mimread("shown.mp4")) == len(episode.frames)
+    episode.save("new/a.gif")
+    assert imageio.imread("new/a.gif").shape[:2] == episode.frames[0].shape[:2]
+    assert len(film("run", seed=2, max_steps=3).frames) == 4
+    assert sorted(Path("run").iterdir()) == before
+    with pytest.raises(UserError, match="must end in"):
+        episode.save("a.txt")
+    with pytest.raises(UserError, match="--eval-max-steps"):
+        film("run", max_steps=0)

@@ -1,4 +1,4 @@
-"""Score each checkpoint that runs have kept with --keep-checkpoints.
+"""Score each checkpoint that runs have kept with --keep-checkpoints, on the run's present task.
 
     plainrl evaluate runs/idea --episodes 20
     plainrl report runs/idea --tag eval/checkpoints --plot idea.png
@@ -8,14 +8,47 @@ This runs the code in each checkpoint's script.py: evaluate only runs that you t
 
 import json
 from pathlib import Path
+from typing import Any
 
+import gymnasium as gym
+
+from environments.adapters.state import Moments, stateful_layers
 from plainrl.errors import Parser, UserError, count, write_whole
-from plainrl.importing import parse, refusals
-from plainrl.play.saved import find_modules, script_of
+from plainrl.play.recipe import first_copy
+from plainrl.play.saved import Saved, find_modules
 from plainrl.records.runs import KEPT, SCORES, kept_checkpoints, run_directories
 from plainrl.report.tables import markdown, rounded
 
 COLUMNS = {"return": "eval_return_mean", "sd": "eval_return_std", "length": "eval_length_mean"}
+
+
+def task_state(envs: Any) -> dict[str, Any]:
+    """Their state, such as a curriculum's, but for that of wrappers which only shape what a policy
+    sees. A policy needs those as it had them."""
+    state: dict[str, Any] = envs.state_dict()
+    for copy in state.get("copies", []):
+        for name, layer in stateful_layers(first_copy(envs).env).items():
+            if isinstance(layer, Moments | gym.ObservationWrapper):
+                del copy["layers"][name]
+    return state
+
+
+def score_checkpoints(run: Path, script: Path | None, episodes: int | None) -> list[dict[str, Any]]:
+    """Each has its own script, settings and weights, but plays the episodes that the run would."""
+    present = Saved(run, script, plain=False)
+    present.change(eval_episodes=episodes or present.args.eval_episodes)
+    with present.loaded() as (_, envs):
+        task = task_state(envs)
+    shared = {name: x for name, x in vars(present.args).items() if name.startswith("eval_")}
+    results = []
+    for directory in kept_checkpoints(present.run):
+        kept = Saved(directory, script, plain=False)
+        kept.change(seed=present.args.seed, **shared)
+        with kept.loaded(present.make_envs) as (agent, envs):
+            envs.load_state_dict(task)
+            played = kept.script.evaluate(agent, envs, kept.args)
+        results.append(kept.script.make_result(int(directory.name), played))
+    return results
 
 
 def main(argv: list[str]) -> int:
@@ -34,14 +67,7 @@ def main(argv: list[str]) -> int:
         if not checkpoints:
             print(f"## {run} has kept no checkpoints\n")
             continue
-        # All play the same episodes, even if a resume has changed the seed or their number.
-        script, results = script_of(checkpoints[-1], args.script), []
-        last = parse(script, [f"--evaluate={checkpoints[-1]}"])
-        flags = [f"--seed={last.seed}", f"--eval-episodes={args.episodes or last.eval_episodes}"]
-        for kept in checkpoints:
-            with refusals(script := script_of(kept, args.script)):
-                settings = parse(script, [f"--evaluate={kept}", *flags])
-                results.append(script.evaluate_saved(kept, settings))
+        results = score_checkpoints(run, args.script, args.episodes)
         rows = [
             {"steps": f"{x['steps']:,}"} | {name: rounded(x[key]) for name, key in COLUMNS.items()}
             for x in results

@@ -9,31 +9,18 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from environments.adapters import Flat
-from environments.adapters.base import Adapter, Array, Env
-from environments.adapters.images import Buttons
+from environments.adapters.base import Array, Env
 from plainrl.play.recipe import Recipe
-from plainrl.play.saved import Saved
 
 
 class Network(nn.Module):
     """The agent's `act` between the adapters that it was trained in: the very code, on tensors."""
 
-    def __init__(self, saved: Saved) -> None:
+    def __init__(self, agent: Any, adapters: list[Any], dtypes: list[Any], **options: bool) -> None:
+        """`dtypes` are the observations', before the adapters and after. `options` go to `act`."""
         super().__init__()
-        # Images reach it as frames, so all that is left to do is to number the buttons.
-        self.adapters, flat = (
-            saved.layers(Buttons if saved.is_vector else Adapter),
-            saved.layers(Flat),
-        )
-        if hasattr(saved.script, "saved_policy"):  # a script of format 2 builds its own
-            self.agent = saved.script.saved_policy(saved.run, saved.args)
-            self.act, self.dtypes = self.agent.forward, [self.agent.example.dtype] * 2
-        else:
-            last = saved.envs.single_observation_space.dtype
-            self.agent, self.act = saved.agent, saved.agent.act
-            kinds = flat[0].dtype if flat else last, last
-            self.dtypes = [getattr(torch, np.dtype(kind).name) for kind in kinds]
+        self.agent, self.adapters, self.options = agent, adapters, options
+        self.dtypes = dtypes
 
     def forward(
         self, observation: Tensor, action_mask: Tensor | None = None, state: Tensor | None = None
@@ -43,12 +30,17 @@ class Network(nn.Module):
             obs = torch.cat([obs, action_mask.to(obs.dtype)], -1)
         for adapter in reversed(self.adapters):
             obs = adapter.encode(obs, torch)
-        acted = self.act(obs.to(self.dtypes[1]), *([] if state is None else [state]))
+        states = [] if state is None else [state]
+        acted = self.agent.act(obs.to(self.dtypes[1]), *states, **self.options)
         action, *others = acted if isinstance(acted, tuple) else [acted]
         for adapter in self.adapters:
             action = adapter.decode(action, torch)
-        last = {} if state is None else {"next_state": others.pop()}
-        return {"action": action} | ({"log_probabilities": others[0]} if others else {}) | last
+        outputs = {"action": action}
+        if len(others) > len(states):
+            outputs["log_probabilities"] = others[0]
+        if states:
+            outputs["next_state"] = others[-1]
+        return outputs
 
     @torch.no_grad()
     def run(self, inputs: dict[str, Array]) -> dict[str, Array]:

@@ -12,27 +12,24 @@ from typing import Any
 
 os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
 
-import numpy as np
 import pygame
 
 from plainrl.errors import Parser, UserError, count, user_error
-from plainrl.play.saved import Enough, Saved, contained, find_modules
+from plainrl.play.films import frame_of
+from plainrl.play.saved import Enough, Saved, find_modules
 
 NO_SCREEN = "offscreen", "dummy"  # the drivers that SDL falls back on
 SIDE = 640  # pixels that a small picture is enlarged towards
 
 
 class Window:
-    def __init__(self, saved: Saved, speed: float) -> None:
-        self.saved, self.speed = saved, speed
+    def __init__(self, envs: Any, title: str, speed: float) -> None:
+        self.envs, self.title, self.speed = envs, title, speed
         self.clock, self.episodes = pygame.time.Clock(), 0
 
     def show(self, action: Any, _obs: Any, score: float) -> None:
-        env, self.episodes = self.saved.env, self.episodes + (action is None)
-        with user_error("the environment cannot draw itself", Exception):
-            pixels = np.asarray(env.render()[0] if self.saved.is_vector else env.render())
-            rgb = np.broadcast_to(np.atleast_3d(pixels)[..., :3], (*pixels.shape[:2], 3))
-            picture = pygame.surfarray.make_surface(rgb.swapaxes(0, 1))
+        self.episodes += action is None
+        picture = pygame.surfarray.make_surface(frame_of(self.envs).swapaxes(0, 1))
         # Gymnasium's own environments shut pygame down when they are closed.
         if not (screen := pygame.display.get_surface()):
             zoom = max(1, SIDE // max(picture.size))
@@ -40,13 +37,12 @@ class Window:
         place = picture.get_rect().fit(screen.get_rect())
         screen.fill("black")
         screen.blit(pygame.transform.scale(picture, place.size), place)
-        pygame.display.set_caption(f"{self.saved.run}: episode {self.episodes}, return {score:.1f}")
+        pygame.display.set_caption(f"{self.title}: episode {self.episodes}, return {score:.1f}")
         pygame.display.flip()
         for event in pygame.event.get([pygame.QUIT, pygame.KEYDOWN]):
             if event.type == pygame.QUIT or event.key in (pygame.K_ESCAPE, pygame.K_q):
                 raise Enough
-        fps = env.facts.fps if self.saved.is_vector else env.metadata.get("render_fps") or 30
-        self.clock.tick(fps * self.speed)
+        self.clock.tick(self.envs.metadata["render_fps"] * self.speed)
 
 
 def main(argv: list[str]) -> int:
@@ -68,10 +64,10 @@ def main(argv: list[str]) -> int:
     if pygame.display.get_driver() == "x11":  # or SDL would take MuJoCo's OpenGL context away
         os.environ.setdefault("SDL_FRAMEBUFFER_ACCELERATION", "0")
     find_modules(args)
-    with contained():
-        saved = Saved(args.run, args.script, argv[split + 1 :])
-    with contained():
-        outcomes = saved.play(Window(saved, args.speed).show, True, eval_episodes=args.episodes)
-    if outcomes:
-        print("returns:", *(f"{outcome[0]:g}" for outcome in outcomes))
+    saved = Saved(args.run, args.script, *argv[split + 1 :])
+    saved.change(eval_episodes=args.episodes)
+    with saved.loaded(lambda: saved.make_envs(draws=True)) as (agent, envs):
+        episodes = saved.play(agent, envs, Window(envs, str(args.run), args.speed).show)
+    if episodes:
+        print("returns:", *(f"{episode.score:g}" for episode in episodes))
     return 0

@@ -1,6 +1,6 @@
 """What makes two runs the same: their settings, files, code and spaces, all through their history.
 
-The scripts record these in run.json, for each invocation. Older formats lack some or all of them.
+The scripts record these in run.json, for each invocation.
 """
 
 import hashlib
@@ -18,8 +18,10 @@ Traits = dict[str, str]
 INCIDENTAL = {"device", "num_threads", "log_dir", "run_dir", "resume", "auto_resume", "evaluate"}
 INCIDENTAL |= {"config", "preset", "max_minutes", "checkpoint_minutes", "keep_checkpoints"}
 INCIDENTAL |= {"capture_video", "render", "track", "wandb_project_name", "wandb_entity"}
-INCIDENTAL |= {"initial_peers", "host_maddrs", "announce_maddrs", "client_mode"}
-NOT_TRAITS = INCIDENTAL | {"seed", "exp_name", "eval_episodes"}
+INCIDENTAL |= {"initial_peers", "host_maddrs", "announce_maddrs", "client_mode", "async_envs"}
+NOT_TRAITS = INCIDENTAL | {"seed", "exp_name", "eval_episodes", "format_version"}
+MACHINE = "ranks", "precision"  # how it was carried out, where that changes what is learned
+NOTHING = "none"  # has been replaced from a notebook's cell
 # Settings that change what a score means, with their values in a script that lacks them.
 WORLD: Settings = vars(Factory()) | dict(env_kwargs={}, env_wrappers=[], eval_max_steps=None)
 WORLD |= dict(sticky_actions=0, difficulty=2, max_obstacles=3)
@@ -72,8 +74,10 @@ def traits_of(calls: list[Invocation]) -> Traits:
         if call is not calls[0]:
             files.pop("init_from", None)  # only the first one loads it
         found = {"code": call.get("script_sha256", "unknown")[:8]}
-        found |= {"ranks": call["ranks"]} if "ranks" in call else {}
         found |= {name: value for name, value in settings.items() if name not in NOT_TRAITS}
+        found |= {name: call[name] for name in MACHINE if name in call}  # and not "auto"
+        replaced = sorted(call.get("replaced", {}).items())
+        found["replaced"] = ",".join(f"{name}:{short(sha)}" for name, sha in replaced) or NOTHING
         for name, hashes in files.items():
             # A hash goes under its path, so that it is compared only with other versions of itself.
             path = calls[-1]["settings"].get(name)
@@ -99,7 +103,5 @@ def imports_of(calls: list[Invocation], task: str) -> Traits:
 def world_of(last: Invocation, task: str) -> Traits:
     """All that may have changed the environment in which a run was scored."""
     settings = {name: last["settings"].get(name, usual) for name, usual in WORLD.items()}
-    if settings["eval_max_steps"] == 27_000:  # the default, before format 3
-        settings["eval_max_steps"] = None
     files = {f"content({name})": x for name, x in last.get("files", {}).items() if name in WORLD}
     return {name: spelled(x) for name, x in settings.items()} | files | imports_of([last], task)

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from environments.adapters import without_secrets
+from plainrl import formats
 from plainrl.errors import UserError, read_json, user_error
+from plainrl.hiding import without_free_text
 from plainrl.records.events import Array, read_scalars
 from plainrl.records.identity import Invocation, Settings, imports_of, traits_of, world_of
 
@@ -29,7 +30,7 @@ class Run:
     place: str  # its directory, or a file and its number there
     config: Settings
     result: dict[str, Any]
-    invocations: list[Invocation]  # none, for a run from before run.json
+    invocations: list[Invocation]
     curve: Array  # rows of (step, minutes, value)
     finished: bool
 
@@ -44,23 +45,18 @@ class Run:
         self.script = str(calls[0].get("script", "unknown"))
         self.traits, self.imports = traits_of(calls), imports_of(calls, self.task)
         self.world = world_of(calls[-1], self.task)
-        # Secret values tell groups apart as any others do, but nobody gets to see them.
-        public = [call | {"settings": without_secrets(call.get("settings", {}))} for call in calls]
-        self.shown = traits_of(public)
+        # Hidden text tells groups apart as any other value does, but is not shown.
+        public = [x | {"settings": without_free_text(x.get("settings", {}))} for x in calls]
+        self.shown, self.shown_config = traits_of(public), public[-1]["settings"]
 
     def number(self, key: str) -> float | None:
-        value = self.result.get(key)
+        value = self.result.get(full_key(self.result, key))
         return value if isinstance(value, int | float) and math.isfinite(value) else None
 
 
-def is_finished(config: Settings, result: dict[str, Any]) -> bool:
-    if "finished" in result or not result:
-        return bool(result.get("finished"))
-    # The first release did not say. It evaluated unless a signal stopped it.
-    all_steps = bool(result["steps"] >= config["total_timesteps"])
-    if not result.get("eval_episodes"):
-        return all_steps and not config.get("eval_episodes")
-    return all_steps or (result["seconds"] or 0) < 60 * (config.get("max_minutes") or math.inf)
+def full_key(result: dict[str, Any], key: str) -> str:
+    """A number from the environment's info, such as "info/is_success", needs no prefix."""
+    return key if key in result else f"info/{key}"
 
 
 def read_result(directory: Path) -> dict[str, Any]:
@@ -99,7 +95,8 @@ def read_scores(directory: Path, clock: Array) -> Array:
 
 
 def read_directory(directory: Path, tag: str = RETURN) -> Run:
-    config, result = read_json(directory / "config.json"), read_result(directory)
+    files = read_json(directory / "config.json"), read_result(directory)
+    config, result, invocations = formats.upgrade_run(*files, read_invocations(directory))
     scalars = read_scalars(directory, {tag, "charts/SPS", "swarm/steps"})
     clock, points = (scalars.get(name, np.empty((0, 3))).copy() for name in ("charts/SPS", tag))
     if tag == KEPT:
@@ -111,23 +108,23 @@ def read_directory(directory: Path, tag: str = RETURN) -> Run:
             points[:, 0] = np.interp(points[:, 0], own[first], total)
 
     # A run that is being extended still has the result of its first, shorter self.
-    finished = is_finished(config, result) and bool(clock[:, 0].max(initial=0) <= result["steps"])
-    invocations = read_invocations(directory)
+    finished = bool(result.get("finished") and clock[:, 0].max(initial=0) <= result["steps"])
     return Run(str(directory), config, result, invocations, averaged(points), finished)
 
 
 def read_record(place: str, record: dict[str, Any], tag: str) -> Run:
     """A record keeps the curve of training returns alone."""
-    config, result = record["config"], record["result"]
+    parts = record["config"], record["result"], record.get("invocations", [])
+    config, result, invocations = formats.upgrade_run(*parts)
     curve = np.array(record["curve"] if tag == RETURN else [], dtype=float).reshape(-1, 3)
-    invocations = record.get("invocations", [])
-    return Run(place, config, result, invocations, curve, is_finished(config, result))
+    return Run(place, config, result, invocations, curve, bool(result.get("finished")))
 
 
 def run_directories(roots: list[Path]) -> Iterator[Path]:
     """Each one once, however many paths and links lead to it. A kept checkpoint is no run."""
-    for missing in (root for root in roots if not root.exists()):
-        raise UserError(f"{missing} does not exist")
+    for root in roots:
+        if not root.exists():
+            raise UserError(f"{root} does not exist")
     visited = set()
     for folder, folders, files in chain(*(os.walk(root, followlinks=True) for root in roots)):
         real = Path(folder).resolve()

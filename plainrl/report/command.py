@@ -12,11 +12,19 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from plainrl.errors import Parser, UserError, read_json, require_extra, user_error, writing
+from plainrl.errors import (
+    Parser,
+    UserError,
+    read_json,
+    require_extra,
+    user_error,
+    write_whole,
+    writing,
+)
 from plainrl.records.events import scalar_tags
 from plainrl.records.runs import KEPT, RETURN, Run, read_runs
 from plainrl.report.groups import form_groups, label_groups, rename, select
-from plainrl.report.tables import ENOUGH_SEEDS, Comparison
+from plainrl.report.tables import ENOUGH_SEEDS, Comparison, Table
 
 PICTURES = ".png", ".pdf", ".svg", ".jpg", ".jpeg", ".tif", ".tiff", ".webp"
 CLOCKS = "steps", "minutes"
@@ -38,6 +46,8 @@ def parse_args(argv: list[str]) -> argparse.Namespace:
     add("--label", nargs=2, action="append", default=[], metavar=("WORDS", "NAME"), help=label)
     add("--unfinished", action="store_true", help="show unfinished runs, in groups of their own")
     add("--csv", type=Path, metavar="FILE", help="write a row for each run")
+    add("--latex", type=Path, metavar="FILE", help="write the tables for LaTeX, with booktabs")
+    add("--show-text", action="store_true", help="show the text in --env-kwargs and the like")
     add("--plot", type=Path, metavar="FILE", help="draw the curves, as PNG, PDF or SVG")
     add("--tag", default=RETURN, help="the TensorBoard scalar for the curves (%(default)s)")
     add("--x", choices=[*CLOCKS, "both"], default="steps", help="the curves' axis (steps)")
@@ -47,6 +57,8 @@ def parse_args(argv: list[str]) -> argparse.Namespace:
         raise UserError(f"--plot {args.plot} must end in one of {', '.join(PICTURES)}")
     if args.csv and args.csv.suffix.lower() == ".json":  # a slip would overwrite results
         raise UserError(f"--csv {args.csv} must not be a JSON file")
+    if args.latex and args.latex.suffix.lower() != ".tex":
+        raise UserError(f"--latex {args.latex} must end in .tex")
     if args.marks and not args.plot:
         raise UserError("--marks needs --plot")
     return args
@@ -74,7 +86,7 @@ def read_scales(path: Path, tasks: list[str]) -> dict[str, list[float]]:
         pair = isinstance(scale, list) and len(scale) == 2 and all(map(is_number, scale))
         if not pair or scales[task][0] >= scales[task][1]:
             raise UserError(f'{path} must hold "{task}": [low, high], two numbers that rise')
-    return scales
+    return {task: scales[task] for task in tasks}
 
 
 def is_curve(mark: object) -> bool:
@@ -98,8 +110,8 @@ def read_marks(path: Path, tasks: list[str]) -> dict[str, dict[str, Any]]:
     # One file may serve many reports, so other tasks are only wrong if they look like slips.
     others, unmarked = marks.keys() - set(tasks), [task for task in tasks if task not in marks]
     for task in unmarked:
-        for slip in get_close_matches(task, others, cutoff=0 if unmarked == tasks else 0.75):
-            raise UserError(f'{path} has marks for "{slip}", but the runs are of "{task}"')
+        if slips := get_close_matches(task, others, cutoff=0 if unmarked == tasks else 0.75):
+            raise UserError(f'{path} has marks for "{slips[0]}", but the runs are of "{task}"')
     return marks
 
 
@@ -118,6 +130,9 @@ def check_names(args: argparse.Namespace, runs: list[Run]) -> None:
 def gather(args: argparse.Namespace) -> tuple[list[Run], list[str]]:
     """The runs to compare, and a line for each that is left out."""
     runs, left_out = read_runs(args.paths, args.tag)
+    if args.show_text:
+        for run in runs:
+            run.shown, run.shown_config = run.traits, run.config
     if not args.unfinished:
         advice = "unfinished (--unfinished shows it)"
         left_out += [f"{run.place}: {advice}" for run in runs if not run.finished]
@@ -147,14 +162,17 @@ def main(argv: list[str]) -> int:
     goals = read_goals(args.reach, tasks)
     comparison = Comparison(groups, args.score, by_task, goals, args.comparable)
 
-    parts = [comparison.task_table(task) for task in tasks]
-    if args.normalize:
-        parts.append(comparison.aggregate_table(read_scales(args.normalize, tasks)))
+    tables = [comparison.task_table(task) for task in tasks]
+    scales = read_scales(args.normalize, tasks) if args.normalize else {}
+    if scales:
+        tables.append(comparison.aggregate_table(scales))
+    notes = []
     seeds = (len(group.scores(task, args.score)) for group in groups for task in group.tasks)
     if min(seeds) < ENOUGH_SEEDS:
-        parts.append(FEW_SEEDS)
+        notes.append(FEW_SEEDS)
     if unsaid:
-        parts.append(f"Where a label does not say otherwise: {' '.join(unsaid)}")
+        notes.append(f"Where a label does not say otherwise: {' '.join(unsaid)}")
+    parts = [*(table.markdown() for table in tables), *notes]
     if args.plot or args.reach:
         left_out += [
             f"{run.place}: its curve, for it has none" for run in runs if not run.curve.size
@@ -167,12 +185,14 @@ def main(argv: list[str]) -> int:
     if args.csv:
         with writing(args.csv):
             comparison.write_csv(args.csv)
+    if args.latex:
+        blocks = [table.latex() for table in (*tables, Table("Notes", [], notes))]
+        write_whole(args.latex, ("\n\n".join(blocks) + "\n").encode(errors="replace"))
     if args.plot:
         from plainrl.report import figure
 
+        clocks = CLOCKS if args.x == "both" else [args.x]
         with writing(args.plot):
-            figure.save(
-                groups, CLOCKS if args.x == "both" else [args.x], args.tag, marks, args.plot
-            )
+            figure.save(args.plot, groups, clocks, args.tag, marks, scales, args.score)
     print("\n\n".join(parts))  # last, so that `| head` does not cost the files
     return 0

@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from plainrl.errors import UserError
+from plainrl.hiding import texts_in
 from plainrl.records.events import Array
-from plainrl.records.identity import Traits, conflicts, digest, spelled
+from plainrl.records.identity import MACHINE, NOTHING, Traits, conflicts, digest, spelled
 from plainrl.records.runs import Run
 
 LONGEST_LABEL = 3  # with more settings than this, a label leaves out the usual values
+APART = "code", "replaced"  # traits that a label words in a way of their own
 
 
 @dataclass(eq=False)
@@ -27,6 +29,9 @@ class Group:
     def scores(self, task: str, key: str) -> Array:
         numbers = [run.number(key) for run in self.tasks.get(task, [])]
         return np.array([number for number in numbers if number is not None], dtype=float)
+
+    def curves(self, task: str) -> list[Run]:
+        return [run for run in self.tasks.get(task, []) if run.curve.size]
 
 
 def form_groups(runs: list[Run]) -> tuple[list[Group], list[str]]:
@@ -51,6 +56,24 @@ def form_groups(runs: list[Run]) -> tuple[list[Group], list[str]]:
     return groups, duplicates
 
 
+def remarks(run: Run) -> list[str]:
+    """What a label says even if all groups are alike in it."""
+    names = [name for name in MACHINE if "@" in run.traits.get(name, "")]  # a resume changed it
+    if run.traits["replaced"] != NOTHING:
+        names.append("replaced")
+    return [f"{name}={run.traits[name]}" for name in names]
+
+
+def number_hidden_texts(groups: list[Group]) -> dict[tuple[str, str], dict[str, int]]:
+    """A number for each value of a trait that is shown alike. A hash would help to guess it."""
+    texts: dict[tuple[str, str], dict[str, int]] = defaultdict(dict)
+    for group in groups:
+        for trait, value in group.first.traits.items():
+            alike = texts[trait, group.first.shown[trait]]
+            alike.setdefault(value, len(alike) + 1)
+    return texts
+
+
 def label_groups(groups: list[Group]) -> list[str]:
     """Label each group, and return the settings that are left out as usual."""
     # A trait's values: over all groups, and over those that share a name, a script or a task.
@@ -69,6 +92,7 @@ def label_groups(groups: list[Group]) -> list[str]:
 
     unsaid: dict[str, None] = {}
     seen: Counter[str] = Counter()
+    texts = number_hidden_texts(groups)
     for group in groups:
         run, words = group.first, [group.first.name]
         if len(values[(run.name,), "code"]) > 1:
@@ -79,7 +103,7 @@ def label_groups(groups: list[Group]) -> list[str]:
         differing = {
             trait: value
             for trait, value in group.traits.items()
-            if trait != "code" and any(len(values[scope, trait]) > 1 for scope in scopes)
+            if trait not in APART and any(len(values[scope, trait]) > 1 for scope in scopes)
         }
         if len(modules := [t for t in differing if t.startswith("code(")]) > LONGEST_LABEL:
             differing["modules"] = digest([differing.pop(trait) for trait in sorted(modules)])[:8]
@@ -89,6 +113,10 @@ def label_groups(groups: list[Group]) -> list[str]:
                 unsaid[word] = None
             else:
                 words.append(word)
+        words += [word for word in remarks(run) if word not in words]
+        for trait in sorted(differing.keys() & run.traits.keys()):
+            if len(alike := texts[trait, run.shown[trait]]) > 1:
+                words.append(f"text({trait})={alike[run.traits[trait]]}")
         label = " ".join(words if run.finished else [*words, "unfinished"])
         seen[label] += 1  # two may still be alike, if one has a setting that the other lacks
         group.label = f"{label} #{seen[label]}" if seen[label] > 1 else label
@@ -108,7 +136,9 @@ def select(groups: list[Group], words: str, flag: str) -> list[Group]:
 
     def fits(group: Group) -> bool:
         traits = (f"{k}={v}" for k, v in (group.traits | {"script": group.first.script}).items())
-        known = {plain(word) for word in (*group.first.name.split(), *group.label.split(), *traits)}
+        texts = texts_in([x for x in group.first.config.values() if isinstance(x, dict)])
+        known = set(map(plain, " ".join([group.first.name, group.label, *texts]).split()))
+        known |= set(map(plain, traits))
         return known >= set(map(plain, words.split()))
 
     chosen = [g for g in groups if g.label == words] or [g for g in groups if fits(g)]

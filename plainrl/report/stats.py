@@ -17,6 +17,11 @@ RESAMPLES = 20_000
 LEVEL = 0.05
 
 
+def normalised(scores: Array, scale: list[float]) -> Array:
+    low, high = scale
+    return (scores - low) / (high - low)
+
+
 def mean(*tasks: Array, axis: int = -1) -> Any:
     """Each task weighs the same."""
     return np.mean([scores.mean(axis) for scores in tasks], axis=0)
@@ -46,6 +51,16 @@ def interval(statistic: Callable[..., Any], *samples: Array) -> Any:
     return stats.bootstrap(samples, statistic, **options).confidence_interval
 
 
+def dealt(ours: Array, theirs: Array, rng: np.random.Generator) -> Any:
+    """The `improvement` of each way, or of many ways, to deal the runs to the two sides."""
+    if min(len(ours), len(theirs)) > 1:
+        test = stats.permutation_test((ours, theirs), improvement, n_resamples=RESAMPLES, rng=rng)
+        return test.null_distribution
+    pooled = np.concatenate([ours, theirs])  # SciPy needs two a side, so each is alone in turn
+    turns = np.array([np.roll(pooled, shift) for shift in range(len(pooled))])
+    return improvement(turns[:, : len(ours)], turns[:, len(ours) :])
+
+
 def p_value(*sides: Array) -> float:
     """How often runs dealt at random to the two sides give as lopsided an `improvement`. For one
     task this is the two-sided Mann-Whitney test.
@@ -54,10 +69,7 @@ def p_value(*sides: Array) -> float:
     that luck in the sampling passes no verdict.
     """
     rng = np.random.default_rng(0)
-    deals = [
-        stats.permutation_test(pair, improvement, n_resamples=RESAMPLES, rng=rng).null_distribution
-        for pair in zip(sides[::2], sides[1::2], strict=True)
-    ]
+    deals = [dealt(*pair, rng) for pair in zip(sides[::2], sides[1::2], strict=True)]
     exact = math.prod(map(len, deals)) < RESAMPLES
     if exact:
         mixed = list(np.meshgrid(*deals))

@@ -1,4 +1,4 @@
-"""A report's Markdown tables, and its CSV file."""
+"""A report's tables, as Markdown or LaTeX, and its CSV file."""
 
 import csv
 import io
@@ -6,7 +6,7 @@ import json
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, median, stdev
 from typing import Any
@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 from tabulate import tabulate
 
-from environments.adapters import without_secrets
 from plainrl.records.events import Array
 from plainrl.records.identity import conflicts
 from plainrl.records.runs import Run
@@ -28,6 +27,28 @@ LISTED_SEEDS = 10
 def markdown(rows: list[dict[str, str]]) -> str:
     cells = [[" ".join(x.split()).replace("|", r"\|") for x in row.values()] for row in rows]
     return tabulate(cells, list(rows[0]), "github", disable_numparse=True)
+
+
+@dataclass
+class Table:
+    title: str
+    rows: list[dict[str, str]]
+    notes: list[str] = field(default_factory=list)
+
+    def markdown(self) -> str:
+        body = [markdown(self.rows)] if self.rows else []
+        return "\n\n".join([f"## {self.title}", *body, *self.notes])
+
+    def latex(self) -> str:
+        """A `tabular` for the booktabs package, under its title and notes as comments."""
+        lines = [f"% {' '.join(text.split())}" for text in (self.title, *self.notes)]
+        if self.rows:
+            cells = [[" ".join(x.split()) for x in row.values()] for row in self.rows]
+            text = tabulate(cells, list(self.rows[0]), "latex_booktabs", disable_numparse=True)
+            # tabulate escapes the rest. LaTeX takes a row's first [ or * for an argument of \\.
+            text = text.replace("|", r"\textbar{}").replace("±", r"$\pm$")
+            lines.append(re.sub(r"(?m)^ (?=[\[*])", " {}", text))
+        return "\n".join(lines)
 
 
 def rounded(value: float) -> str:
@@ -120,11 +141,11 @@ class Comparison:
         row["each seed"] = ", ".join(listed + ["..."] * (len(runs) > LISTED_SEEDS))
         return row
 
-    def task_table(self, task: str) -> str:
+    def task_table(self, task: str) -> Table:
         rows = [self.task_row(group, task) for group in self.tasks[task]]
-        return f"## {task}: {self.key}\n\n{markdown(rows)}"
+        return Table(f"{task}: {self.key}", rows)
 
-    def aggregate_table(self, scales: dict[str, list[float]]) -> str:
+    def aggregate_table(self, scales: dict[str, list[float]]) -> Table:
         """Scores run from 0 at a task's first scale mark to 1 at its second."""
         rows, notes = [], []
         for group in self.groups:
@@ -134,15 +155,14 @@ class Comparison:
                 continue
             if len({len(x) for x in scores.values()}) > 1:
                 notes.append(f"In the IQM of {group.label}, tasks with more seeds weigh more.")
-            scaled = [(x - scales[task][0]) / np.diff(scales[task]) for task, x in scores.items()]
+            scaled = [stats.normalised(x, scales[task]) for task, x in scores.items()]
             row = {"runs": group.label, "seeds x tasks": str(sum(map(len, scaled)))}
             for name, statistic in (("mean", stats.mean), ("IQM", stats.interquartile_mean)):
                 row[f"{name} [95%]"] = estimate(statistic, *scaled, digits=3)
             if self.baseline:
                 row["P(improvement) [95%]"] = self.versus_baseline(group, list(self.tasks))
             rows.append(row)
-        title = f"## All {len(self.tasks)} tasks: normalised {self.key}"
-        return "\n\n".join([title, *([markdown(rows)] if rows else []), *notes])
+        return Table(f"All {len(self.tasks)} tasks: normalised {self.key}", rows, notes)
 
     def csv_row(self, group: Group, run: Run) -> dict[str, object]:
         row: dict[str, object] = {"run_dir": run.place, "env_id": run.task, "label": group.label}
@@ -154,8 +174,9 @@ class Comparison:
             if math.isfinite(steps):
                 row |= {"steps_to_score": round(steps), "minutes_to_score": minutes}
         numbers = {key: value for key in run.result if (value := run.number(key)) is not None}
-        for key, value in (*numbers.items(), *without_secrets(run.config).items()):
+        for key, value in (*numbers.items(), *run.shown_config.items()):
             row.setdefault(key, value)
+        row.pop("format_version", None)
         return row
 
     def write_csv(self, path: Path) -> None:

@@ -6,7 +6,6 @@ import re
 import shlex
 from pathlib import Path
 
-from environments.adapters import without_secrets
 from plainrl.errors import Parser, UserError, count, user_error
 from plainrl.records.identity import INCIDENTAL
 
@@ -96,4 +95,4 @@ def as_flags(values: dict[str, object]) -> list[str]:
 
 
 def shown(values: dict[str, object]) -> str:
-    return shlex.join(as_flags(without_secrets(values)))
+    return shlex.join(as_flags(values))

@@ -12,11 +12,12 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from plainrl.errors import UserError, one_line, read_json
+from plainrl.errors import UserError, one_line
 from plainrl.records.identity import Settings, Traits, conflicts
-from plainrl.records.runs import DAMAGE, is_finished, read_invocations, read_result
+from plainrl.records.runs import DAMAGE, read_invocations, read_result
 
 FINISHED, STOPPED, NOT_STARTED = "finished", "stopped", "not started"
+STOPS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")]
 
 
 def environment(home: Path) -> dict[str, str]:
@@ -90,8 +91,7 @@ class Job:
 
     def has_finished(self) -> bool:
         with suppress(UserError, *DAMAGE):
-            config = read_json(self.directory / "config.json")
-            has_ended = is_finished(config, read_result(self.directory))
+            has_ended = bool(read_result(self.directory).get("finished"))
             return has_ended and not self.plan.differences(self.directory)
         return False
 
@@ -124,8 +124,10 @@ class Job:
             self.state = FINISHED
         elif edited := self.plan.differences(self.directory):
             self.state = f"not counted: {edited[0]} changed as it started"
-        elif asked_to_stop or status == 0 or status > 128:  # by --max-minutes, or by a signal
+        elif asked_to_stop or status == 0 or status - 128 in STOPS:  # by --max-minutes or a signal
             self.state = STOPPED
+        elif status > 255:  # as Windows reports a crash
+            self.state = f"failed: crashed with status 0x{status:X}"
         elif status < 0:
             self.state = f"failed: {signal.strsignal(-status)} (signal {-status})"
         else:

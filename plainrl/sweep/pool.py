@@ -14,12 +14,11 @@ import filelock
 import joblib
 
 from plainrl.records.identity import Settings
-from plainrl.sweep.jobs import FINISHED, Job
+from plainrl.sweep.jobs import FINISHED, STOPS, Job
 from plainrl.sweep.progress import Progress
 
 Lane = Iterator[Job]  # jobs that run in turn; it is asked for each when the last has ended
 
-STOPS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")]
 POLL_SECONDS = 0.1
 GRACE_SECONDS = 2  # from a second Ctrl-C to the kill
 
@@ -141,13 +140,15 @@ class Pool:
         """Not with SIGINT: after the terminal's own, a run would take it for a second Ctrl-C."""
         if self.running:
             self.progress.say("saving the runs; a second Ctrl-C does not wait")
-        for run in self.running if os.name == "posix" else ():  # on Windows it would kill them
-            run.process.terminate()
+        if os.name == "posix":  # on Windows it would kill them
+            for run in self.running:
+                run.process.terminate()
         deadline = math.inf
         while self.running:
             if signal.SIGINT in self.caught[1:]:
                 deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
-            for run in self.running if time.monotonic() > deadline else ():
-                run.process.kill()
+            if time.monotonic() > deadline:
+                for run in self.running:
+                    run.process.kill()
             time.sleep(POLL_SECONDS)
             self.reap()

@@ -42,31 +42,27 @@ def visible_gpus() -> list[str]:
     return [str(index) for index in range(torch.cuda.device_count())]
 
 
-def plans(script: str, points: list[Any], incidental: list[str]) -> list[dict[str, Any]]:
-    """The fields of a `Plan` for each point, found as the script finds them for run.json."""
-    try:
-        from environments.adapters.identity import named_files, own_modules, paths_in
-    except ImportError:  # the script lies beside an older `environments`
-        return [dict(settings=settings, files={}, code={}, watched={}) for settings in points]
-    modules, found = own_modules(script), []
-    code = named_files(modules)
-    for settings in points:
-        named = settings | dict.fromkeys([*incidental, "exp_name"])
-        watched = named_files({str(path): path for path in paths_in(named, "")})
-        watched |= {modules[name]: sha for name, sha in code.items()}
-        found.append(dict(settings=settings, files=named_files(named), code=code, watched=watched))
-    return found
+def plan(script: Any, args: Any, modules: dict[str, Path]) -> dict[str, Any]:
+    """The fields of a `Plan`, found as the script finds them for run.json."""
+    named = script.named_files(args)
+    paths = [*modules.values(), *(path for paths in named.values() for path in paths)]
+    watched = {str(path): script.hash_file(path) for path in paths}
+    code = {name: watched[str(path)] for name, path in modules.items()}
+    files = script.hash_named_files(args)
+    return dict(settings=asdict(args), files=files, code=code, watched=watched)
 
 
-def answer(path: str, incidental: list[str], to_parse: Any, to_rehearse: Any) -> dict[str, Any]:
-    script = import_script(Path(path), "train")
+def answer(path: str, to_parse: Any, to_rehearse: Any) -> dict[str, Any]:
+    script = import_script(Path(path), "train", "named_files", "own_modules")
     try:
-        settings = [asdict(parse(script, flags)) for flags in to_parse]
+        points = [parse(script, flags) for flags in to_parse]
         devices = [rehearse(script, flags) for flags in to_rehearse]
     except UserError as error:
         raise UserError(f"{path}: {error}") from error
     on_gpu = any(device.startswith("cuda") for device in devices)
-    return {"plans": plans(path, settings, incidental), "gpus": visible_gpus() if on_gpu else []}
+    modules = script.own_modules()  # now that the rehearsals have imported theirs
+    plans = [plan(script, args, modules) for args in points]
+    return {"plans": plans, "gpus": visible_gpus() if on_gpu else []}
 
 
 def main(exchange: Path) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from plainrl.errors import UserError, one_line, read_json, user_error, write_whole
 from plainrl.importing import bundled
-from plainrl.records.identity import INCIDENTAL, Settings, digest, essential
+from plainrl.records.identity import Settings, digest, essential
 from plainrl.sweep.jobs import Job, Plan, environment
 
 # Finds this package even if it is not installed or the script has another, and nothing beside it.
@@ -69,7 +69,7 @@ class Script:
             scratch = Path(folder)
             lists = [[self.pinned(flags, scratch) for flags in x] for x in (to_parse, to_rehearse)]
             exchange = scratch / "exchange.json"
-            exchange.write_text(json.dumps([str(self.source.copy(scratch)), [*INCIDENTAL], *lists]))
+            exchange.write_text(json.dumps([str(self.source.copy(scratch)), *lists]))
             process = subprocess.run(
                 [sys.executable, "-P", "-c", PROBE, Path(__file__).parents[2], exchange],
                 env=environment(self.home) | {"WANDB_MODE": "disabled", "PYTHONUTF8": "1"},

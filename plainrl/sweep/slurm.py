@@ -16,8 +16,8 @@ import submitit
 from submitit.core.utils import FailedJobError, FailedSubmissionError, UncompletedJobError
 
 from plainrl.errors import UserError, one_line, user_error
-from plainrl.sweep.jobs import FINISHED, STOPPED, Job, last_line
-from plainrl.sweep.pool import STOPS, Pool, Slot, catching
+from plainrl.sweep.jobs import FINISHED, STOPPED, STOPS, Job, last_line
+from plainrl.sweep.pool import Pool, Slot, catching
 from plainrl.sweep.progress import Progress
 
 NAME = "plainrl"

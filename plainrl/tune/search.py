@@ -12,7 +12,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from plainrl.errors import UserError, user_error
 from plainrl.records.identity import digest
-from plainrl.records.runs import read_result
+from plainrl.records.runs import full_key, read_result
 from plainrl.report.tables import markdown, rounded
 from plainrl.sweep import flags
 from plainrl.sweep.jobs import FINISHED, Job, Plan
@@ -41,7 +41,7 @@ class Search:
         self.at_ends = {(r.name, str(x)): plan for (r, x), plan in zip(ends, plans, strict=True)}
         if self.untuned.settings["max_minutes"]:
             raise UserError("--max-minutes leaves a trial unfinished; lower --total-timesteps")
-        if args.score.startswith("eval_") and not self.untuned.settings["eval_episodes"]:
+        if args.score.startswith(("eval_", "info/")) and not self.untuned.settings["eval_episodes"]:
             raise UserError(f"--score {args.score} needs --eval-episodes of 1 or more")
         self.distributions = {
             r.name: r.distribution([self.at_ends[r.name, str(x)].settings for x in r.values])
@@ -119,9 +119,10 @@ class Search:
         """Not a number if the run has none, as when no episode ended."""
         result, key = read_result(job.directory), self.args.score
         numbers = {k: x for k, x in result.items() if isinstance(x, int | float | None)}
-        if key not in numbers:
+        if full_key(numbers, key) not in numbers:
             raise UserError(f"--score {key} is not one of {', '.join(numbers)}")
-        return math.nan if (score := numbers[key]) is None else float(score)
+        score = numbers[full_key(numbers, key)]
+        return math.nan if score is None else float(score)
 
     def lags(self, scores: list[float]) -> bool:
         """Optuna's median pruner would judge the best mean so far, and not the latest."""
