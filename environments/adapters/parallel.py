@@ -12,6 +12,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from environments.adapters.base import Array, Step
 from environments.adapters.masks import MASK, shows_mask
+from environments.adapters.refusals import is_picture
 
 
 def team_spec(name: str) -> EnvSpec | None:
@@ -24,17 +25,22 @@ def team_spec(name: str) -> EnvSpec | None:
         if error.name == name and "." not in name:
             return None  # a Gymnasium id with no version, perhaps
         raise
-    if not hasattr(module, "parallel_env"):
-        return None
-    return EnvSpec(name, partial(Together, module.parallel_env), disable_env_checker=True)
+    if hasattr(module, "parallel_env"):
+        return EnvSpec(name, partial(Together, module.parallel_env), disable_env_checker=True)
+    if hasattr(module, "env") or hasattr(module, "raw_env"):
+        raise gym.error.Error(
+            "it has no parallel_env, and a team's agents must act at once; "
+            "pettingzoo.utils.aec_to_parallel converts some games that take turns"
+        )
+    return None
 
 
 class Together(gym.Env[Array, Array]):
     """Each agent has a row of the observation, and one of the choices.
 
-    The team's reward is the mean of the agents', so a reward that they share counts once. A shorter
-    observation is filled up with zeros, and so is the row of an agent that has left. The episode
-    ends when all have.
+    The team's reward is the mean over all possible agents, so one that they all get counts once. A
+    shorter observation is filled up with zeros, and so is the row of an agent that has left. The
+    episode ends when all have.
     """
 
     def __init__(self, parallel_env: Callable[..., Any], **keywords: Any) -> None:
@@ -45,6 +51,8 @@ class Together(gym.Env[Array, Array]):
         self.buttons = [self.game.action_space(agent) for agent in self.agents]
         if not all(isinstance(space, spaces.Discrete) for space in self.buttons):
             raise gym.error.Error("a team's agents need Discrete actions")
+        if not all(space.is_np_flattenable and not is_picture(space) for space in self.seen):
+            raise gym.error.Error("a team's agents need observations of numbers, and no pictures")
 
         sizes = np.array([space.n for space in self.buttons])
         self.exists = np.arange(sizes.max()) < sizes[:, None]
@@ -56,11 +64,15 @@ class Together(gym.Env[Array, Array]):
 
         _, infos = self.game.reset(seed=0)  # a mask in the infos shows in no space
         gives_masks = any(map(shows_mask, self.seen)) or any(MASK in x for x in infos.values())
-        if gives_masks or not self.exists.all():
+        self.is_masked = gives_masks or not self.exists.all()
+        if self.is_masked:
             self.action_masks = lambda: self.legal
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Array, dict[str, Any]]:
         super().reset(seed=seed)
+        if seed is not None:
+            for space in *self.seen, *self.buttons:  # the game may draw from them
+                space.seed(int(self.np_random.integers(2**31)))
         observations, infos = self.game.reset(seed=seed, options=options)
         return self.stack(observations, infos), {}
 
@@ -69,12 +81,15 @@ class Together(gym.Env[Array, Array]):
         for agent, choice, space in zip(self.agents, action, self.buttons, strict=True):
             if agent in self.game.agents:
                 chosen[agent] = int(space.start + choice)
-        observations, rewards, _, truncations, infos = self.game.step(chosen)
+        observations, rewards, terminations, truncations, infos = self.game.step(chosen)
         reward = float(sum(rewards.values())) / len(self.agents)
         is_over = not self.game.agents
-        truncated = is_over and any(truncations.values())
+        out_of_time = [agent for agent in chosen if truncations[agent] and not terminations[agent]]
+        truncated = is_over and bool(out_of_time)
+        # One that has just left has a last observation. It counts only if time ran out for all.
+        shown = {agent: observations[agent] for agent in self.game.agents or out_of_time}
         info = {f"{agent}/{key}": x for agent, own in infos.items() for key, x in own.items()}
-        return self.stack(observations, infos), reward, is_over and not truncated, truncated, info
+        return self.stack(shown, infos), reward, is_over and not truncated, truncated, info
 
     def stack(self, observations: dict[Any, Any], infos: dict[Any, Any]) -> Array:
         assert self.observation_space.shape
@@ -86,6 +101,8 @@ class Together(gym.Env[Array, Array]):
             row = np.asarray(spaces.flatten(space, observations[agent]))
             rows[i, : len(row)] = row
             source = observations[agent] if shows_mask(space) else infos.get(agent, {})
+            if MASK in source and not self.is_masked:
+                raise gym.error.Error(f"{MASK} must be in the infos of a reset too")
             if MASK in source and np.any(source[MASK]):
                 self.legal[i, : self.buttons[i].n] = source[MASK]
         return rows
