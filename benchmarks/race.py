@@ -20,8 +20,8 @@ from statistics import fmean
 import tyro
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from plainrl.events import Follower
-from plainrl.runs import RETURN
+from plainrl.records.events import Follower
+from plainrl.records.runs import RETURN
 
 ROOT = Path(__file__).parent.parent
 Game = tuple[float, int, float]  # when it ended, on which of its peer's steps, and its score
@@ -58,8 +58,10 @@ class Racer:
 def first_reached(peers: list[list[Game]], score: float, window: int) -> tuple[float, int] | None:
     """The time, and all peers' steps together, at which the last `window` games first average
     `score`."""
-    steps, scores = [0] * len(peers), []
-    for (when, step, value), i in sorted((g, i) for i, games in enumerate(peers) for g in games):
+    pooled = [(game, i) for i, games in enumerate(peers) for game in games]
+    steps = [0] * len(peers)
+    scores = []
+    for (when, step, value), i in sorted(pooled):
         steps[i] = step
         scores.append(value)
         if len(scores) >= window and fmean(scores[-window:]) >= score:

@@ -28,7 +28,8 @@ class Averager(Helper, hivemind.DecentralizedAverager):
     def __init__(
         self, settings: Settings, table: Table, shapes: list[list[int]], kinds: Sequence[str]
     ) -> None:
-        self.folder, self.kinds, self.settings = table.folder, kinds, settings
+        self.folder = table.folder
+        self.kinds, self.settings = kinds, settings
         hivemind.DecentralizedAverager.__init__(
             self,
             [torch.zeros(shape) for shape in shapes],
@@ -73,7 +74,8 @@ class Averager(Helper, hivemind.DecentralizedAverager):
         await super().add_p2p_handlers(p2p, SimpleNamespace(**handlers), namespace=namespace)
 
     async def _step(self, *, step: Any, future_for_init: Any) -> None:
-        plan = Plan(*self.serializer.loads(self.serializer.loads(step.data_for_gather)[2]))
+        _bandwidth, _mode, packed_plan = self.serializer.loads(step.data_for_gather)
+        plan = Plan(*self.serializer.loads(packed_plan))
         # Knowing its size, a group starts when it is whole and does not sit out the wait.
         self._matchmaking.target_group_size = plan.peers
         group = 2 * plan.epoch + (plan.kind == "weights")  # only those who average the same meet

@@ -17,9 +17,12 @@ class EightBit(compression.Uniform8BitQuantization):
     """
 
     def quantize(self, tensor: Tensor, allow_inplace: bool = False) -> tuple[NDArray[Any], ...]:
-        largest, roots = tensor.abs().max().clamp(min=1e-30), torch.arange(-127, 128) / 127
-        indices = 127 + (127 * tensor.sign() * (tensor.abs() / largest).sqrt()).round()
-        return indices.byte().numpy(), (largest * roots * roots.abs()).numpy()
+        largest = tensor.abs().max().clamp(min=1e-30)
+        roots = tensor.sign() * (tensor.abs() / largest).sqrt()  # from -1 to 1
+        indices = 127 + (127 * roots).round()
+        level_roots = torch.arange(-127, 128) / 127
+        levels = largest * level_roots * level_roots.abs()
+        return indices.byte().numpy(), levels.numpy()
 
     def extract(self, message: Any) -> Tensor:
         """The message has a count, the 255 levels, and the indices."""
@@ -28,7 +31,9 @@ class EightBit(compression.Uniform8BitQuantization):
         return torch.from_numpy(levels[indices]).reshape(tuple(message.size))
 
 
-EXACT, HALF, EIGHT_BIT = compression.NoCompression(), compression.Float16Compression(), EightBit()
+EXACT = compression.NoCompression()
+HALF = compression.Float16Compression()
+EIGHT_BIT = EightBit()
 # Peers decode, and encode their replies, with what is in this table.
 compression.serialization._BASE_COMPRESSION_TYPES["UNIFORM_8BIT"] = EIGHT_BIT
 

@@ -1,5 +1,6 @@
 """`Link`: one peer's connection to the others."""
 
+import platform
 import shutil
 import tempfile
 import time
@@ -35,15 +36,18 @@ class Link:
         saved: Mapping[str, Any] | None,
         notify: Callable[[str], None],
     ) -> None:
-        saved, self.notify = saved or {}, notify
-        self.settings, self.kinds = settings, [kind for kind, _ in tensors]
+        saved = saved or {}
+        self.settings, self.notify = settings, notify
+        self.kinds = [kind for kind, _ in tensors]
         self.shapes = [list(t.shape) for kind, t in tensors if kind in ("weights", "statistics")]
         self.terms = {name: as_flag(name, value) for name, value in terms.items()}
         self.known = list(settings.initial_peers or saved.get("known", ()))  # where peers last were
         self.identity: Identity = saved.get("identity", {})
         self.max_peers: int = saved.get("max_peers", 1)
         self.failed_rounds: int = saved.get("failed_rounds", 0)
-        self.epoch, self.peers, self.dialled = 0, 1, time.monotonic()
+        self.epoch = 0
+        self.peers = 1  # with this one, as last counted
+        self.dialled = time.monotonic()  # when it last called on lost peers
         self.cleanup = ExitStack()
         try:
             self.first_state = self.connect()
@@ -60,7 +64,8 @@ class Link:
         if self.known:
             try:
                 self.start_helpers(self.known)
-                if state := self.download():
+                state = self.download()
+                if state:
                     return state
                 run_id = self.settings.run_id
                 raise NoAnswer(f"--initial-peers sent no usable state for --run-id {run_id}")
@@ -75,6 +80,8 @@ class Link:
         return None
 
     def start_helpers(self, peers: list[str]) -> None:
+        if platform.system() == "Windows":
+            raise Refusal("hivemind does not run on Windows; run this script under WSL")
         try:
             from swarm.averager import Averager
             from swarm.table import Table
@@ -90,7 +97,8 @@ class Link:
             self.table = Table(self.settings, peers, listen_at, self.key_file)
             self.launch(self.table)
         except Exception as error:
-            listen = f"listen at --host-maddrs and --announce-maddrs ({str(error) or 'timed out'})"
+            cause = str(error) or "timed out"
+            listen = f"listen at --host-maddrs and --announce-maddrs ({cause})"
             if peers:
                 raise NoAnswer(f"it cannot reach --initial-peers, or {listen}") from error
             raise Refusal(f"it cannot {listen}") from error
@@ -104,7 +112,8 @@ class Link:
 
     def take_first_state(self) -> State | None:
         """The state that the swarm had when this peer connected. It is too large to keep."""
-        state, self.first_state = self.first_state, None
+        state = self.first_state
+        self.first_state = None
         return state
 
     def invite(self) -> None:
@@ -122,7 +131,9 @@ class Link:
         others = self.table.others()
         self.peers = 1 + len(others)
         self.max_peers = max(self.max_peers, self.peers)
-        self.known = [address for peer in others for address in peer.addresses] or self.known
+        addresses = [address for peer in others for address in peer.addresses]
+        if addresses:
+            self.known = addresses
         if self.known and not others and time.monotonic() - self.dialled > 5:
             self.dialled = time.monotonic()
             self.table.call_on(self.known)
@@ -155,7 +166,8 @@ class Link:
     def share(self, state: State) -> None:
         """Offer this state to peers that join or fall behind."""
         self.epoch = state.epoch
-        self.averager.shared = [state.epoch, state.step, self.terms, self.shapes], state.tensors
+        header = [state.epoch, state.step, self.terms, self.shapes]
+        self.averager.shared = header, state.tensors
         if not self.settings.client_mode:
             self.averager.state_sharing_priority = state.epoch
             self.averager.allow_state_sharing = True

@@ -3,6 +3,7 @@
 import json
 import shlex
 from collections.abc import Mapping
+from hashlib import sha256
 from typing import Any, Protocol
 
 
@@ -31,13 +32,25 @@ class Settings(Protocol):
     def averaging_timeout(self) -> float: ...
 
 
+def hash_text(value: Any) -> Any:
+    """Keywords that peers can compare but not read. Text among them may be a password."""
+    if isinstance(value, dict):
+        return {key: hash_text(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [hash_text(inner) for inner in value]
+    if isinstance(value, str):
+        digest = sha256(json.dumps(value).encode()).hexdigest()
+        return f"<text with hash {digest[:8]}>"
+    return value
+
+
 def as_flag(name: str, value: Any) -> str:
-    """A setting as the user would type it."""
+    """A setting as the user would type it, but for the text in keywords. Other peers get this."""
     flag = name.replace("_", "-")
     if isinstance(value, bool):
         return f"--{flag}" if value else f"--no-{flag}"
     if isinstance(value, dict):
-        value = json.dumps(value, sort_keys=True)
+        value = json.dumps(hash_text(value), sort_keys=True)
     words = value if isinstance(value, tuple) else [value]
     return shlex.join([f"--{flag}", *map(str, words)])
 
@@ -46,5 +59,6 @@ def check_terms(ours: Mapping[str, str], theirs: Mapping[str, str]) -> None:
     """Both map the names of settings to their flags. The refusal says what to type."""
     if ours.keys() != theirs.keys():
         raise Refusal("the others run another version of the script")
-    if differing := [flag for name, flag in theirs.items() if flag != ours[name]]:
+    differing = [flag for name, flag in theirs.items() if flag != ours[name]]
+    if differing:
         raise Refusal(f"its settings do not match the swarm's, which has {' '.join(differing)}")

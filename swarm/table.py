@@ -20,8 +20,10 @@ class Table(Helper, hivemind.DHT):
         self, settings: Settings, peers: Sequence[str], listen_at: Sequence[str], key_file: Path
     ) -> None:
         """`key_file` is written if it is not there. The sockets go beside it."""
-        self.folder, self.topic = key_file.parent, f"{settings.run_id}-peers"
-        self.patience, self.last_expiry = settings.averaging_timeout, 0.0
+        self.folder = key_file.parent
+        self.topic = f"{settings.run_id}-peers"
+        self.patience = settings.averaging_timeout
+        self.last_expiry = 0.0
         P2P._UNIX_SOCKET_PREFIX = f"/unix{self.folder}/hivemind-"
         hivemind.utils.MPFuture.reset_backend()  # a killed helper may have held its locks
         hivemind.DHT.__init__(
@@ -43,7 +45,8 @@ class Table(Helper, hivemind.DHT):
 
     def publish(self, status: Status | None, expiry: float) -> None:
         self.last_expiry = max(self.last_expiry + 1e-3, expiry)  # of two entries, the later wins
-        entry, name = status and list(status), str(self.peer_id)
+        entry = None if status is None else list(status)
+        name = str(self.peer_id)
         with suppress(Exception):  # the next announcement makes up for it
             stored = self.store(self.topic, entry, self.last_expiry, name, return_future=True)
             stored.result(self.patience)
@@ -53,8 +56,13 @@ class Table(Helper, hivemind.DHT):
             found = self.get(self.topic, latest=True, return_future=True).result(self.patience)
         except TimeoutError:  # cut off: this peer goes on alone
             return []
-        entries, own = found.value if found else {}, str(self.peer_id)
-        return [Status(*e.value) for name, e in entries.items() if e.value and name != own]
+        if not found:
+            return []
+        statuses = []
+        for name, entry in found.value.items():
+            if entry.value and name != str(self.peer_id):  # a peer that has left has None
+                statuses.append(Status(*entry.value))
+        return statuses
 
     def call_on(self, addresses: Sequence[str]) -> None:
         """Dial lost peers in the background. One that is back then joins the table."""

@@ -7,7 +7,7 @@ import psutil
 import torch
 
 import ppo_atari_hivemind as script
-from tests.scripts import FOREVER, HIVE, ROOT, Process, checkpoint
+from tests.scripts import FOREVER, HIVE, ROOT, Process, checkpoint, wait_for
 
 # A round that should succeed must do so on a busy machine too. It costs no time when it does.
 PATIENT = "--matchmaking-time", 20, "--averaging-timeout", 60
@@ -38,6 +38,8 @@ def family(process):
 
 
 def saved_swarm(process):
+    """A peer saves for the first time just after it has joined."""
+    wait_for((process.dir / "checkpoint.pt").exists)
     return checkpoint(process.dir)["swarm"]
 
 

@@ -5,7 +5,7 @@ Its PPO is that of ppo_atari.py, as tests/test_layout.py and the first test here
 
 import os
 import socket
-from contextlib import closing
+import sys
 from multiprocessing import resource_sharer
 from unittest.mock import Mock
 
@@ -17,7 +17,7 @@ from swarm import Refusal
 from swarm.process import tame_hivemind
 from swarm.settings import as_flag, check_terms
 from tests.peers import flat, networks
-from tests.scripts import FOREVER, HIVE, NO_STEP, PPO, Process, checkpoint, curve, same
+from tests.scripts import FOREVER, HIVE, NO_STEP, PPO, Call, Process, checkpoint, curve, same
 
 
 def test_one_peer_alone_is_ppo_atari(tmp_path):
@@ -37,6 +37,25 @@ def test_a_finished_swarm_stays_so_until_it_is_given_more_steps(run):
     assert HIVE.train_here(run, "--swarm-timesteps", 48)["swarm_steps"] == 48
 
 
+def test_total_timesteps_lengthens_the_quick_preset(run, monkeypatch):
+    """With rollouts that count for 100,000 steps each, as playing them would take minutes."""
+    contribute = script.Swarm.contribute
+
+    def contribute_more(swarm, args, stopped):
+        swarm.samples += 100_000 - args.num_steps * args.num_envs
+        contribute(swarm, args, stopped)
+
+    monkeypatch.setattr(script.Swarm, "contribute", contribute_more)
+    assert HIVE.train_here(run, "--preset", "quick", steps="1e6")["swarm_steps"] == 1_000_000
+    rates = curve(run, "charts/learning_rate")[1]
+    assert rates == pytest.approx([1.3e-3 * (1 - tenths / 10) for tenths in range(10)])
+
+
+def test_a_resume_with_more_total_timesteps_extends_the_swarm(run):
+    assert HIVE.train_here(run, steps=32)["swarm_steps"] == 32
+    assert HIVE.train_here(run, steps=48)["swarm_steps"] == 48
+
+
 def test_a_swarm_starts_from_a_run_of_ppo_atari(tmp_path):
     PPO.train_here(tmp_path / "plain", steps=16)
     flags = "--init-from", tmp_path / "plain", "--seed", 9, *NO_STEP
@@ -46,6 +65,7 @@ def test_a_swarm_starts_from_a_run_of_ppo_atari(tmp_path):
 
 def test_gradients_are_summed_across_a_resume_and_stepped_once_a_round(run):
     flags = "--mode", "gradients", "--target-batch-size", 48, "--update-epochs", 4
+    flags += "--swarm-timesteps", FOREVER
     assert HIVE.train_here(run, *flags, steps=32)["swarm_epoch"] == 0
     before = checkpoint(run)
     assert before["swarm"]["samples"] == 32 and flat(before["swarm"]["gradients"].values()).any()
@@ -61,7 +81,8 @@ def test_gradients_are_summed_across_a_resume_and_stepped_once_a_round(run):
 def test_a_zero_gradient_makes_no_step_and_a_non_finite_one_stops_the_run():
     args = HIVE.args(*HIVE.flags(), "--mode", "gradients")
     agent, optimizer = networks(args)
-    with closing(script.Swarm(agent, optimizer, args)) as swarm:
+    with script.Run(args) as run:
+        swarm = script.Swarm(agent, optimizer, args, run)
         swarm.join()
         optimizer.state[agent.actor.bias]["exp_avg"] += 1  # momentum would move the weights
         before = flat(tensor for _, tensor in swarm.named_tensors())
@@ -81,7 +102,7 @@ def test_momentum_carries_a_lasting_change_further_and_leaves_a_settled_one(
     monkeypatch.setattr(script, "Link", lambda *_: agreeing)
     args = script.Args(env_id=HIVE.game("Counter"), peer_power=power)
     agent, optimizer = networks(args)
-    swarm = script.Swarm(agent, optimizer, args)
+    swarm = script.Swarm(agent, optimizer, args, script.Run(args))
     swarm.begin_epoch()
     drifting, settled = agent.actor.bias.data, agent.critic.bias.data
     for epoch in range(16):
@@ -135,8 +156,8 @@ def terms(**settings):
         ("env_id", "Pong", "--env-id pong"),
         ("env_kwargs", {"mode": 4}, """--env-kwargs '{"mode": 4}'"""),
         ("env_wrappers", ("a:B", "c:D"), "--env-wrappers a:B c:D"),
-        ("env_format", 2, "--env-format 2"),
-        ("legacy_env", True, "--legacy-env"),
+        ("normalize_obs", True, "--normalize-obs"),
+        ("obs_floor", 0.5, "--obs-floor 0.5"),
         ("sticky_actions", 0.25, "--sticky-actions 0.25"),
         ("clip_rewards", False, "--no-clip-rewards"),
         ("life_reward", -1.0, "--life-reward -1.0"),
@@ -144,6 +165,7 @@ def terms(**settings):
         ("shared_trunk", False, "--no-shared-trunk"),
         ("mode", "gradients", "--mode gradients"),
         ("swarm_timesteps", 5, "--swarm-timesteps 5"),
+        ("total_timesteps", 5, "--swarm-timesteps 5"),
         ("target_batch_size", 5, "--target-batch-size 5"),
         ("averaging_compression", True, "--averaging-compression"),
     ],
@@ -154,9 +176,20 @@ def test_a_peer_that_disagrees_is_told_what_to_type(name, value, flag):
     assert str(refusal.value).endswith(f"which has {flag}")
 
 
+def test_text_in_keywords_is_compared_but_never_told():
+    def with_password(password):
+        keywords = {"size": 3, "login": {"keys": [password]}}
+        return terms(env_id=HIVE.game("Counter"), env_kwargs=keywords)
+
+    assert "hunter2" not in str(with_password("hunter2"))
+    check_terms(with_password("hunter2"), with_password("hunter2"))
+    with pytest.raises(Refusal, match=r'--env-kwargs .*<text with hash .*"size": 3'):
+        check_terms(with_password("hunter2"), with_password("hunter3"))
+
+
 def test_peers_may_differ_in_the_rest_but_not_in_their_version():
     check_terms(terms(), terms(env_id="Breakout", clip_rewards=True, num_envs=2))
-    older = {name: flag for name, flag in terms().items() if name != "env_format"}
+    older = {name: flag for name, flag in terms().items() if name != "gamma"}
     with pytest.raises(Refusal, match="another version"):
         check_terms(terms(), older)
 
@@ -186,6 +219,14 @@ def test_without_hivemind_a_run_evaluates_and_training_gives_the_install_command
     )
     assert Process(program, "--evaluate", run).wait().result["eval_episodes"] == 2
     Process(program, "--resume", run).wait().assert_refused('pip install ".[hivemind]"')
+
+
+def test_on_windows_it_points_to_wsl_and_not_to_an_install(run, monkeypatch):
+    monkeypatch.setattr("platform.system", lambda: "Windows")
+    monkeypatch.setitem(sys.modules, "swarm.averager", None)  # as with no hivemind
+    refused = Call(script, *HIVE.flags(), "--run-dir", run)
+    refused.assert_refused("does not run on Windows", "WSL")
+    assert "install" not in refused.stderr and not run.exists()
 
 
 # ---- hivemind's faults ----

@@ -9,7 +9,17 @@ import psutil
 import pytest
 
 from tests.peers import IMPATIENT, PATIENT, family, invitation, pair, saved_swarm
-from tests.scripts import HIVE, Process, all_ended, checkpoint, curve, same, saved_step, wait_for
+from tests.scripts import (
+    FOREVER,
+    HIVE,
+    Process,
+    all_ended,
+    checkpoint,
+    curve,
+    same,
+    saved_step,
+    wait_for,
+)
 
 pytestmark = pytest.mark.slow
 PEER_ID = "12D3KooWQxa6pSfeX1rU2SfWJXXWpzRYJkV6HHa5hYU91FHQCJKw"
@@ -136,7 +146,7 @@ def test_a_lock_that_a_killed_helper_held_does_not_block_the_next_start(tmp_path
 
 
 def test_ctrl_c_leaves_no_process_and_a_resume_finds_the_swarm_or_restarts_it(tmp_path):
-    first, second = pair(tmp_path, "--checkpoint-minutes", 0)
+    first, second = pair(tmp_path, "--checkpoint-minutes", 0, "--swarm-timesteps", FOREVER)
     invitation(second)
     first.wait_until(lambda: saved_swarm(first)["epoch"] > 0)
     helpers = family(first)

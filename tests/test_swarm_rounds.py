@@ -11,11 +11,12 @@ from tests.peers import PATIENT, flat, invitation, networks, pair, peer
 from tests.scripts import FOREVER, HIVE, NO_STEP, PPO, Process, checkpoint, curve, same
 
 slow = pytest.mark.slow
+ENDLESS = "--swarm-timesteps", FOREVER  # for a joiner with a --total-timesteps of its own
 STAGED = "lockstep lasting record"
 
 
 def learned(agent_state):
-    return flat(tensor for name, tensor in agent_state.items() if "moments" not in name)
+    return flat(tensor for name, tensor in agent_state.items() if "normalizer" not in name)
 
 
 def moments(state):
@@ -104,7 +105,7 @@ def test_a_round_of_weights_is_their_mean_by_samples(tmp_path, power, share):
 
 @slow
 def test_a_slow_client_contributes_and_the_fast_peer_does_not_idle(tmp_path):
-    second = "--client-mode", "--total-timesteps", 48
+    second = "--client-mode", "--total-timesteps", 48, *ENDLESS
     fast, client = pair(tmp_path, *PATIENT, rigs=("", "slow lasting"), second=second)
     result = client.wait().result
     assert (result["swarm_epoch"], result["failed_rounds"]) == (3, 0)
@@ -128,11 +129,11 @@ def test_a_late_joiner_starts_from_the_swarm_s_state(trained, tmp_path, compress
     shared = "--target-batch-size", FOREVER, *["--averaging-compression"] * compressed
     shutil.copytree(trained, tmp_path, dirs_exist_ok=True)
     host = HIVE.start("--resume", tmp_path, "--total-timesteps", FOREVER, *shared)
-    flags = *shared, *invitation(host), "--seed", 9, "--max-minutes", 1e-12
+    flags = *shared, *invitation(host), *ENDLESS, "--seed", 9, "--max-minutes", 1e-12
     result = HIVE.train(tmp_path / "late", *flags, game="Match").result
     assert (result["steps"], result["swarm_epoch"], result["swarm_steps"]) == (0, 5, 80)
     theirs, ours = checkpoint(trained), checkpoint(tmp_path / "late")
-    statistics = {name: t for name, t in theirs["agent"].items() if "moments" in name}
+    statistics = {name: t for name, t in theirs["agent"].items() if "normalizer" in name}
     weights = {name: t for name, t in theirs["agent"].items() if name not in statistics}
     rounded = (lambda t: t.half().float()) if compressed else (lambda t: t)
     assert same({name: rounded(t) for name, t in weights.items()} | statistics, ours["agent"])
@@ -142,20 +143,28 @@ def test_a_late_joiner_starts_from_the_swarm_s_state(trained, tmp_path, compress
 
 def test_a_joiner_takes_the_swarm_s_weights_over_init_from_unless_it_disagrees(trained, tmp_path):
     host = peer(tmp_path / "host", "--target-batch-size", FOREVER, "--seed", 9)
-    flags = *invitation(host), *PATIENT, "--target-batch-size", FOREVER
-    refused = HIVE.train(tmp_path / "late", *flags, "--env-format", 2, game="Match")
-    refused.assert_refused("which has --env-format 3")
+    flags = *invitation(host), *PATIENT, "--target-batch-size", FOREVER, *ENDLESS
+    refused = HIVE.train(tmp_path / "late", *flags, "--gamma", 0.5, game="Match")
+    refused.assert_refused("which has --gamma 0.99")
     assert not (tmp_path / "late").exists()
-    first = checkpoint(host.dir)["agent"]
+    PPO.train_here(tmp_path / "untrained", "--seed", 9, *NO_STEP, game="Match")
+    first = checkpoint(tmp_path / "untrained")["agent"]  # the host's, as it waits for a peer
     HIVE.train_here(tmp_path / "late", *flags, "--init-from", trained, *NO_STEP, game="Match")
     assert same(checkpoint(tmp_path / "late")["agent"], first)
     assert not same(checkpoint(trained)["agent"], first)
 
 
+def test_a_stranger_is_not_told_the_text_in_the_swarm_s_keywords(tmp_path):
+    host = peer(tmp_path / "host", "--env-kwargs", '{"render_mode": "rgb_array"}')
+    refused = HIVE.train(tmp_path / "run", *invitation(host), *ENDLESS, game="Match")
+    refused.assert_refused("--env-kwargs", "render_mode", "hash")
+    assert "rgb_array" not in refused.stderr
+
+
 @slow
 def test_a_mismatched_peer_is_refused(tmp_path):
     host = peer(tmp_path / "host")
-    flags = invitation(host)
+    flags = *invitation(host), *ENDLESS
     for wrong, words in (
         (["--env-id", "Pong"], [f"--env-id {HIVE.game('Match')}"]),
         (["--no-shared-trunk", "--mode", "gradients"], ["--shared-trunk", "--mode local"]),
@@ -164,7 +173,7 @@ def test_a_mismatched_peer_is_refused(tmp_path):
         HIVE.train(tmp_path / "run", *flags, *wrong, game="Match").assert_refused(*words)
     code = """
         make_trunk = script.make_trunk
-        script.make_trunk = lambda *given: make_trunk(*given).append(script.nn.Linear(256, 8))
+        script.make_trunk = lambda *given: make_trunk(*given).append(script.nn.Linear(512, 8))
     """
     wider = HIVE.edited(tmp_path, code)
     process = Process(wider, *HIVE.flags("Match"), *flags, "--run-dir", tmp_path / "run")
