@@ -29,9 +29,8 @@ from tests.scripts import (
     same,
     saved_step,
 )
-from tests.test_layout import footer
 
-SMALL = "--network small --normalize-obs --update-epochs 3 --learning-rate 7e-4 --gae-lambda 0.97"
+SMALL = "--network small --update-epochs 3 --learning-rate 7e-4 --gae-lambda 0.97"
 SMALL += " --clip-coef 0.2 --no-clip-vloss --vf-coef 2"
 PATCHES = {patch.stem: patch for patch in sorted((ROOT / "recipes").glob("*.patch"))}
 EACH = pytest.mark.parametrize("name", PATCHES)
@@ -63,7 +62,12 @@ def collected(module, *flags):
     envs = module.make_envs(args, args.num_envs)
     agent, rollout = module.Agent(envs, args, CPU), module.Rollout(envs, args, CPU)
     state = [agent.initial_state(args.num_envs)] if hasattr(agent, "lstm") else []
-    obs, *_ = module.collect_rollout(envs, envs.reset(seed=0)[0], *state, agent, rollout)
+    obs, _ = envs.reset(seed=list(range(args.num_envs)))
+    if hasattr(agent, "vector_normalizer"):
+        agent.update_normalizers(torch.as_tensor(obs))
+    elif args.normalize_obs:
+        agent.obs_normalizer.update(torch.as_tensor(obs))
+    obs, *_ = module.collect_rollout(envs, obs, *state, agent, rollout, args)
     return args, agent, rollout, obs
 
 
@@ -75,26 +79,82 @@ def learned(module, directory, flags):
 # ---- As patches ----
 
 
+def footer(path):
+    return Path(path).read_text().split("# ---- The algorithm ends here")[1]
+
+
 @EACH
-def test_it_is_small_and_up_to_date_and_leaves_the_footer_alone(made, name, tmp_path):
-    text, script = PATCHES[name].read_text(), Path(made[name].__file__)
-    refresh.rewrite(copy := Path(shutil.copy(PATCHES[name], tmp_path)), script)
-    assert copy.read_text() == text, "run `make recipes`"
-    assert footer(script) == footer(ROOT / "ppo_atari.py")
-    added, removed = (text.count(f"\n{sign}") - 1 for sign in "+-")
-    hunks, page = text.count("\n@@ "), (ROOT / "docs/recipes.md").read_text()
-    assert f"| {hunks} | +{added} −{removed} |" in page.split(f"{name}.patch)")[1].splitlines()[0]
+def test_it_is_up_to_date_and_leaves_the_footer_alone(made, name, tmp_path):
+    script, copy = Path(made[name].__file__), Path(shutil.copy(PATCHES[name], tmp_path))
+    refresh.rewrite(copy, script)
+    assert copy.read_text() == PATCHES[name].read_text(), "run `make recipes`"
+    if name != "ppo_multigpu":  # its ranks share a run
+        assert footer(script) == footer(refresh.script_of(PATCHES[name]))
 
 
-def test_refreshing_carries_a_patch_over_an_edit_of_its_context(tmp_path):
-    shutil.copytree(ROOT / "recipes", tmp_path / "recipes")
-    shutil.copy(ROOT / "dqn_factory.py", tmp_path)
-    edited = (ROOT / "ppo_atari.py").read_text().replace("# a small network,", "# a tiny one,")
-    (tmp_path / "ppo_atari.py").write_text(edited)
-    subprocess.run([sys.executable, "-m", "recipes.refresh"], cwd=tmp_path, check=True)
-    patch = "patch", "--fuzz=0", "ppo_atari.py", "recipes/ppo_lstm.patch", "-o", "out.py"
-    subprocess.run(patch, cwd=tmp_path, check=True)
-    assert all(words in (tmp_path / "out.py").read_text() for words in ("a tiny one", "LSTMCell"))
+class Checkout:
+    """A repository with the recipes and their scripts."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        shutil.copytree(ROOT / "recipes", folder / "recipes")
+        for script in "ppo_atari.py", "dqn_factory.py":
+            shutil.copy(ROOT / script, folder)
+        subprocess.run(["git", "init", "-q"], cwd=folder, check=True)
+
+    def commit(self):
+        git = ["git", "-c", "user.name=a", "-c", "user.email=a@example.com"]
+        subprocess.run([*git, "add", "."], cwd=self.folder, check=True)
+        subprocess.run([*git, "commit", "-qm", "Edit"], cwd=self.folder, check=True)
+
+    def edit(self, old, new):
+        script = self.folder / "ppo_atari.py"
+        assert old in script.read_text()
+        script.write_text(script.read_text().replace(old, new))
+
+    def refresh(self, *files):
+        command = [sys.executable, "-m", "recipes.refresh", *files]
+        env = os.environ | {"TMPDIR": str(self.folder)}
+        return subprocess.run(command, cwd=self.folder, env=env, capture_output=True, text=True)
+
+    def made(self, name):
+        output, patch = self.folder / f"{name}.py", self.folder / f"recipes/{name}.patch"
+        refresh.apply(patch, output, self.folder / "ppo_atari.py")
+        return output.read_text()
+
+
+def test_refreshing_carries_the_patches_over_several_commits_and_an_open_edit(made, tmp_path):
+    checkout = Checkout(tmp_path)
+    edits = [("# a small network,", "# a tiny one,"), ("a tiny one", "a wee one")]
+    edits.append(("\nimport ctypes\n", "\nimport abc\nimport ctypes\n"))
+    for old, new in edits:
+        checkout.commit()
+        checkout.edit(old, new)
+    assert checkout.refresh().returncode == 0
+    for name in "ppo_lstm", "ppo_dict", "ppo_rnd", "ppo_multigpu":
+        expected = Path(made[name].__file__).read_text()
+        for old, new in edits:
+            expected = expected.replace(old, new)
+        assert checkout.made(name) == expected
+
+
+@pytest.mark.parametrize("has_history", [True, False])
+def test_a_conflict_is_left_to_the_user_and_loses_no_patch(made, tmp_path, has_history):
+    checkout = Checkout(tmp_path)
+    if has_history:
+        checkout.commit()
+    checkout.edit("0.5 * error.mean()", "error.mean() / 2")  # ppo_rnd changes this line
+    stuck = checkout.refresh()
+    assert stuck.returncode == 1 and len(stuck.stderr.splitlines()) == 1
+    assert (tmp_path / "recipes/ppo_rnd.patch").read_text() == PATCHES["ppo_rnd"].read_text()
+    assert "error.mean() / 2" in checkout.made("ppo_lstm")
+
+    result = Path(stuck.stderr.split()[-1])
+    if has_history:
+        assert "still has a conflict" in checkout.refresh(result).stderr
+    shutil.copy(made["ppo_rnd"].__file__, result)
+    assert checkout.refresh(result).returncode == 0
+    assert checkout.made("ppo_rnd") == result.read_text()
 
 
 @pytest.mark.parametrize(
@@ -117,6 +177,8 @@ def test_it_trains_resumes_and_evaluates_under_its_own_name(made, name, tmp_path
     assert f"__{name}__" in run and result["steps"] == 64
     assert Call(module, "--evaluate", run).result["eval_returns"] == result["eval_returns"]
     assert Call(module, "--init-from", run, *tiny(name), "--log-dir", tmp_path).status == 0
+    if "ppo" in name:
+        assert Call(module, "--evaluate", run, "--eval-actions", "likeliest").status == 0
 
 
 @pytest.mark.slow
@@ -143,7 +205,7 @@ def test_a_minibatch_replays_whole_sequences_as_they_were_played(made):
     )
     assert 0 < rollout.goes_on.mean() < 1
     batch = rollout.minibatch(torch.tensor([3, 1]))
-    log_pi, values, _ = agent(batch.obs, batch.state, batch.goes_on)
+    log_pi, values, _ = agent(batch.obs, batch.states, batch.goes_on)
     torch.testing.assert_close((log_pi, values), (batch.log_pi, batch.values))
     assert same(batch.values.view(16, 2), rollout.values[:, [3, 1]])
     assert same(rollout.states[1:].any(2), ~rollout.ended[:-1])
@@ -163,6 +225,24 @@ def test_a_lost_life_ends_the_return_but_keeps_the_memory(made):
     flags = "--env-id", "Breakout", "--network", "small", "--num-steps", 60
     rollout = collected(made["ppo_lstm"], *flags)[2]
     assert rollout.ended.any() and rollout.goes_on.all()
+
+
+def test_no_output_is_used_after_the_next_call_as_cuda_graphs_overwrite_it(
+    made, monkeypatch, tmp_path
+):
+    module, forward, last = made["ppo_lstm"], made["ppo_lstm"].Agent.forward, []
+    flags = *tiny("ppo_lstm", "Endless"), "--env-kwargs", '{"max_episode_steps": 3}', "--run-dir"
+    plain = Call(module, *flags, tmp_path / "plain").result
+
+    def overwriting(agent, *inputs):
+        for output in last:
+            output.data.fill_(torch.nan)
+        last[:] = forward(agent, *inputs)
+        return tuple(last)
+
+    monkeypatch.setattr(module.Agent, "forward", overwriting)
+    assert Call(module, *flags, tmp_path / "graphs").result["eval_returns"] == plain["eval_returns"]
+    assert same(*(checkpoint(tmp_path / name)["agent"] for name in ("plain", "graphs")))
 
 
 @pytest.mark.slow
@@ -190,6 +270,42 @@ def test_the_network_gets_the_frames_and_the_numbers_as_they_were(made):
     Call(module, "--env-id", "CartPole-v1").assert_refused("a Dict observation with one image")
 
 
+@pytest.mark.parametrize(
+    ("scale", "offset", "dtype"),
+    [(1e-4, 0, np.float32), (1e6, 0, np.float32), (1, 300, np.float32), (1e-2, 1e6, np.float64)],
+)
+def test_the_units_of_each_number_and_plane_make_no_difference(
+    made, tmp_path, scale, offset, dtype
+):
+    def policy(folder, scale, offset):
+        rng, screens = np.random.default_rng(0), []
+        for _ in range(4):
+            image, vector = rng.random((4, 4, 3), np.float32), rng.random(3).astype(dtype)
+            image[..., 0] = image[..., 0] * scale + (offset if dtype == np.float32 else 0)
+            vector[0] = vector[0] * scale + offset
+            screens.append(dict(image=image, vector=vector))
+        image, vector = spaces.Box(-np.inf, np.inf, (4, 4, 3)), spaces.Box(-1e9, 1e9, (3,), dtype)
+        pay = lambda number, action: float(action == number % 2)  # noqa: E731
+        env_id = quiz(spaces.Dict(image=image, vector=vector), spaces.Discrete(2), screens, pay)
+        flags = "--env-id", env_id, "--precision", "float32", "--num-envs", 8, "--network", "small"
+        assert Call(module, *tiny("ppo_dict", steps=256), *flags, "--run-dir", folder).status == 0
+        _, agent, rollout, _ = collected(module, *flags)
+        agent.load_state_dict(checkpoint(folder)["agent"])
+        return agent.act(rollout.obs[0])[1:]
+
+    module = made["ppo_dict"]
+    expected = policy(tmp_path / "plain", 1, 0)
+    found = policy(tmp_path / "other", scale, offset)
+    torch.testing.assert_close(found, expected, atol=0.01, rtol=0)
+
+
+def test_its_environments_step_in_workers_too(made, tmp_path):
+    for name, flags in ("here", ()), ("workers", ("--async-envs",)):
+        call = Call(made["ppo_dict"], *tiny("ppo_dict"), *flags, "--run-dir", tmp_path / name)
+        assert call.result["steps"] == 64
+    assert same(*(checkpoint(tmp_path / name)["agent"] for name in ("here", "workers")))
+
+
 @pytest.mark.slow
 def test_a_task_that_needs_both_is_learned(made, tmp_path):
     flags = f"{SMALL} --num-steps 32 --total-timesteps 30000 --learning-rate 2e-3"
@@ -209,11 +325,25 @@ def test_the_bonus_has_its_own_discount_and_runs_through_the_ends_of_episodes(ma
     assert returns[:4, 0, 0].tolist() == pytest.approx([1.875, 1.75, 1.5, 1], abs=1e-5)
 
     discounts = torch.triu(0.25 ** (torch.arange(8) - torch.arange(8)[:, None]))
-    sums = discounts @ rollout.bonuses
-    expected = sums / (sums.var(correction=0) + 1e-8).sqrt()
+    size = 0.25 ** torch.arange(7, -1, -1) @ rollout.bonuses.mean(1)
+    expected = discounts @ rollout.bonuses / size
     expected += 0.25 ** torch.arange(8, 0, -1)[:, None] * agent.values(obs)[:, 1]
     torch.testing.assert_close(returns[..., 1], expected, rtol=1e-3, atol=1e-4)
     torch.testing.assert_close(advantages, (returns - rollout.values) @ torch.tensor([1, 0.5]))
+
+
+@pytest.mark.parametrize("unit", [1e-8, 1, 1e6])
+@pytest.mark.parametrize("num_steps", [16, 32, 128])
+def test_the_bonus_s_scale_depends_on_neither_its_unit_nor_num_steps(made, num_steps, unit):
+    flags = "--num-steps", num_steps, "--gae-lambda", 0, "--network", "small"
+    args, agent, rollout, _ = collected(made["ppo_rnd"], *flags)
+    rollout.bonuses.fill_(unit)
+    rollout.values.zero_()
+    rollout.next_values.zero_()
+    for _ in range(256 // num_steps):
+        _, returns = made["ppo_rnd"].estimate_advantages(agent, rollout, args)
+    discounted_sum = (1 - 0.99**256) / (1 - 0.99)
+    assert returns[..., 1].numpy() == pytest.approx(1 / discounted_sum, rel=1e-4)
 
 
 def test_what_has_been_seen_stops_being_novel_and_the_random_network_stays(made, tmp_path):
@@ -247,13 +377,15 @@ def test_the_quantile_loss_by_hand(made):
 
 @pytest.mark.parametrize("flags", ["", "--double-q", "--no-munchausen", "--no-vdn"])
 def test_one_quantile_with_small_errors_is_the_plain_script(made, flags):
-    module, flags = made["dqn_quantile"], ["--num-agents", "2", *flags.split()]
+    module, flags = (
+        made["dqn_quantile"],
+        ["--num-agents", "2", "--no-normalize-obs", *flags.split()],
+    )
     args, losses = module.parse_args([*flags, "--quantiles", "1"]), []
     envs = module.make_envs(args, 1)
     obs, next_obs = 0.1 * torch.randn(2, 5, *envs.obs_shape)
-    batch = module.Batch(
-        obs, torch.randint(9, (5, 2)), torch.zeros(5, 1), next_obs, torch.ones(5, 1)
-    )
+    actions, rewards, discounts = torch.randint(9, (5, 2)), torch.zeros(5, 1), torch.ones(5, 1)
+    batch = module.Batch(obs, actions, next_obs, rewards, next_obs, discounts)
     for script in module, DQN.module:
         torch.manual_seed(0)
         networks = [script.Agent(envs, args, CPU) for _ in range(2)]
@@ -266,6 +398,7 @@ def test_the_quantiles_of_a_lottery_are_learned_and_the_better_mean_is_played(ma
     pay = lambda ticket, action: 80 * (ticket == 0) if action else 10  # noqa: E731
     env_id = quiz(spaces.Box(0, 1, (1,)), spaces.Discrete(2), tickets, pay)
     flags = f"--env-id {env_id} --gamma 0 --quantiles 4 --total-timesteps 4000 --trunk-sizes 16"
+    flags += " --no-normalize-rewards"
     assert learned(module, tmp_path, f"{flags} --learning-rate 0.03 --learning-starts 200") > 70
     args = module.parse_args(flags.split())
     agent = module.Agent(module.make_envs(args, 1), args, CPU)
@@ -277,36 +410,65 @@ def test_the_quantiles_of_a_lottery_are_learned_and_the_better_mean_is_played(ma
 # ---- Several ranks ----
 
 
-@pytest.mark.slow
-def test_two_ranks_make_the_update_of_one_with_twice_the_games(made, tmp_path):
-    """The games are the same, and so are the actions, since each is a function of its frame."""
-    folder, program = Path(made["ppo_multigpu"].__file__).parent, tmp_path / "same_play.py"
-    program.write_text(f"""
-import sys, torch
-sys.path.append({str(folder)!r})
+SAME_PLAY = """
+import sys
+import gymnasium as gym, joblib, numpy as np, torch
+
+class Noise(gym.Env):
+    # Each copy has extremes and a density of rewards of its own.
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (4, 4))
+    action_space = gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.np_random.normal(size=(4, 4)).astype("f"), {}
+
+    def step(self, action):
+        reward = self.np_random.normal() * (self.np_random.random() < 0.3)
+        return self.reset()[0], reward, self.np_random.random() < 0.2, False, {}
+
+gym.register("Noise-v0", Noise)
+joblib.cpu_count = lambda: 4
+sys.path.append(sys.argv.pop(1))
 script = __import__(sys.argv.pop(1))
 act = script.Agent.act
-by_frame = lambda obs: torch.as_tensor(obs)[:, -1, 0, 0].sign().long()
+by_frame = lambda obs: (torch.as_tensor(obs)[:, -1, 0, 0] > 0).long()
 script.Agent.act = lambda agent, obs: (by_frame(obs), *act(agent, obs)[1:])
 script.main()
-""")
-    flags = (
-        *PPO.flags("Match", 64),
-        "--num-minibatches",
-        1,
-        "--update-epochs",
-        2,
-        "--adam-eps",
-        1e-3,
-    )
-    flags += "--precision", "float32", "--run-dir"
-    one = Process(program, "ppo_atari", *flags, tmp_path / "one", "--num-envs", 4)
-    two = Process(program, "ppo_multigpu", *flags, tmp_path / "two", **TWO_RANKS)
+"""
+
+
+@pytest.mark.slow
+def test_two_ranks_share_the_cores_and_make_the_update_of_one_with_twice_the_games(made, tmp_path):
+    """The games are the same, and so are the actions, since each is a function of its frame."""
+    folder, program = Path(made["ppo_multigpu"].__file__).parent, tmp_path / "same_play.py"
+    program.write_text(SAME_PLAY)
+    flags = "--env-id Noise-v0 --preset quick --lambda-reach 1 --gae-lambda 0.1 --num-steps 8"
+    flags += " --total-timesteps 64 --num-minibatches 1 --update-epochs 2 --adam-eps 1e-3"
+    flags = f"{flags} --precision float32 --device cpu --eval-episodes 0 --run-dir".split()
+    one = Process(program, folder, "ppo_atari", *flags, tmp_path / "one", "--num-envs", 4)
+    flags += tmp_path / "two", "--num-envs", 2
+    two = Process(program, folder, "ppo_multigpu", *flags, **TWO_RANKS)
     assert one.wait().result["steps"] == two.wait().result["steps"] == 64
-    weights = [checkpoint(tmp_path / name)["agent"] for name in ("one", "two")]
-    torch.testing.assert_close(*weights, atol=2e-5, rtol=1e-4)
-    returns = [curve(tmp_path / name, "charts/episodic_return") for name in ("one", "two")]
-    assert returns[0] == returns[1] and len(two.stdout.splitlines()) == 1
+    assert two.stderr.count("threads 2") == 2  # though OMP_NUM_THREADS is 1
+    agents = [checkpoint(tmp_path / name)["agent"] for name in ("one", "two")]
+    torch.testing.assert_close(*agents, atol=2e-5, rtol=1e-4)  # with the normalisers' statistics
+    returns = [curve(tmp_path / name, "charts/episodic_return")[1] for name in ("one", "two")]
+    assert sorted(returns[0]) == sorted(returns[1]) and len(two.stdout.splitlines()) == 1
+
+
+@pytest.mark.slow
+def test_a_game_s_error_on_another_rank_saves_the_last_update(made, tmp_path):
+    program = tmp_path / "buggy.py"
+    program.write_text(
+        "import os, runpy\n"
+        "os.environ.update(GAME_BUGGY_RANK='1', PMI_RANK=os.environ['RANK'])\n"
+        f"runpy.run_path({made['ppo_multigpu'].__file__!r}, run_name='__main__')\n"
+    )
+    flags = *PPO.flags("Buggy", FOREVER), "--run-dir", tmp_path / "run"
+    process = Process(program, *flags, **TWO_RANKS).wait()
+    assert process.status != 0 and "a bug in the game" in process.stderr
+    assert saved_step(tmp_path / "run") == 4 * 40
 
 
 @pytest.mark.slow
@@ -322,7 +484,9 @@ def test_all_ranks_end_together_and_the_run_resumes_on_another_number(made, tmp_
         next(rank for rank in ranks if rank.environ().get("RANK") == "1").kill()
     assert process.wait(60).status != 0 and not psutil.wait_procs(ranks, 10)[1]
     step = saved_step(run)
-    assert event != "ctrl-c" or f"stopped at step {step};" in process.stderr
+    if event == "ctrl-c":
+        hint = f"torchrun --standalone --nproc-per-node 2 {module.__file__} --resume {run}"
+        assert f"stopped at step {step}; go on with: {hint}" in process.stderr
 
     assert Call(module, "--resume", run, "--total-timesteps", step + 16).status == 0
     more = "--resume", run, "--total-timesteps", step + 48
