@@ -9,8 +9,8 @@ bins and gets an advantage head of its own, so the outputs grow with the number 
 not as its power. Prioritised replay is from Schaul et al. 2016 (arXiv:1511.05952).
 
 The defaults depart from the paper to learn sooner on a CPU: fewer and larger updates, multi-step
-returns, uniform replay and ε-greedy exploration. Observations and rewards are standardised, so that
-their units make no difference. `--preset paper` has the paper's parts.
+returns, uniform replay and epsilon-greedy exploration. Observations and rewards are standardised,
+so that their units make no difference. `--preset paper` has the paper's parts.
 """
 
 import copy
@@ -333,7 +333,7 @@ class Agent(nn.Module):
 
         self.trunk = nn.Sequential()
         for width in args.trunk_sizes:
-            self.trunk.append(layer_init(nn.Linear(size, width)))
+            self.trunk.append(layer_init(nn.Linear(size, width), bias=1e-6))
             self.trunk.append(nn.ReLU(inplace=True))
             size = width
         self.value_hidden = layer_init(nn.Linear(size, args.value_size))
@@ -742,9 +742,8 @@ def train(args: Args) -> dict[str, Any]:
 
             with run.between_updates():
                 obs, episodes = collect(envs, obs, agent, replay, before, rng, args)
-            for _ in range(
-                times_due(max(before, args.learning_starts), after, args.train_frequency)
-            ):
+            updates = times_due(max(before, args.learning_starts), after, args.train_frequency)
+            for _ in range(updates):
                 update_normalizers(agent, replay)
                 metrics = update(agent, target, optimizer, replay, beta_at(before, args), rng, args)
             if times_due(before, after, args.target_network_frequency):
@@ -849,9 +848,8 @@ def set_up(args: Args) -> Iterator[torch.device]:
         torch.set_num_threads(threads)
         undo.enter_context(torch.accelerator.device_index(device.index))
         undo.enter_context(seeded(derive_seeds(args.seed, "set-up", 1)[0]))
-        if (
-            args.capture_video or args.render
-        ) and args.eval_episodes:  # fail now, and not at the end
+        is_shown = args.capture_video or args.render
+        if is_shown and args.eval_episodes:  # fail now, and not at the end
             with closing(make_envs(args, 1, evaluation=True)) as envs:
                 envs.reset(seed=[0])
                 advice = "--capture-video cannot draw (MuJoCo may need MUJOCO_GL=egl or osmesa)"
@@ -1151,10 +1149,12 @@ class Run(ExitStack):
         self.save()
         unfinished = make_result(self.step, []) | training | {"finished": False}
         write_json(self.dir / "result.json", unfinished)
-        self.bar.close()
         self.signals.close()
+        with suppress(OSError):  # Ctrl-C also ends `tee`, and with it standard error
+            self.bar.close()
+            if self.signal:
+                notify(f"stopped at step {self.step}; go on with: {resume_command(self.dir)}")
         if self.signal:
-            notify(f"stopped at step {self.step}; go on with: {resume_command(self.dir)}")
             sys.exit(128 + self.signal)
 
         self.parts()["envs"].close()  # a simulator may allow only one instance

@@ -1115,10 +1115,12 @@ class Run(ExitStack):
         self.save()
         unfinished = make_result(self.step, []) | training | {"finished": False}
         write_json(self.dir / "result.json", unfinished)
-        self.bar.close()
         self.signals.close()
+        with suppress(OSError):  # Ctrl-C also ends `tee`, and with it standard error
+            self.bar.close()
+            if self.signal:
+                notify(f"stopped at step {self.step}; go on with: {resume_command(self.dir)}")
         if self.signal:
-            notify(f"stopped at step {self.step}; go on with: {resume_command(self.dir)}")
             sys.exit(128 + self.signal)
 
         self.parts()["envs"].close()  # a simulator may allow only one instance

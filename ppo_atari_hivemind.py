@@ -115,7 +115,7 @@ class Args:
     gamma: Fraction = 0.99  # discount factor
     gae_lambda: Fraction = 0.95  # 0 gives one-step errors, 1 gives whole returns
     value_lambda: Fraction | None = None  # the same for the critic's targets, if it differs
-    lambda_reach: Fraction = 0.0  # share of a reward gap for λ to span, up to --value-lambda
+    lambda_reach: Fraction = 0.0  # share of a reward gap for lambda to span, up to --value-lambda
     norm_adv: bool = True  # standardise the advantages in each minibatch
     clip_coef: Positive = 0.1  # clip range of the probability ratio, and of the value's change
     clip_vloss: bool = True  # clip the value loss round the old value
@@ -285,13 +285,16 @@ def make_trunk(shape: tuple[int, ...], args: Args) -> nn.Sequential:
         filters, width = [32, 64, 64], 512
     else:
         filters, width = [16, 32], 256
-    windows = [(8, 4, 0), (4, 2, 0), (3, 1, 0)]  # each layer's size, stride and padding
+    windows: list[Any] = [(8, 4, 0), (4, 2, 0), (3, 1, 0)]  # each layer's size, stride and padding
     if shape[1:] != (84, 84):  # a small grid: look at each cell with its neighbours
-        windows = [(3, 1, 1), (3, 2, 1), (3, 2, 1)]
+        # A stride across a single column would spoil torch's bfloat16 gradients.
+        across = min(2, shape[2]), min(2, math.ceil(shape[2] / 2))
+        windows = [(3, 1, 1), (3, (2, across[0]), 1), (3, (2, across[1]), 1)]
 
     trunk, planes = nn.Sequential(), shape[0]
     for count, window in zip(filters, windows, strict=False):
-        trunk.append(layer_init(nn.Conv2d(planes, count, *window), args.trunk_gain))
+        convolution = nn.Conv2d(planes, count, *window)
+        trunk.append(layer_init(convolution, args.trunk_gain, bias=1e-6))
         trunk.append(nn.ReLU(inplace=True))
         planes = count
     trunk.append(nn.Flatten())
@@ -328,7 +331,7 @@ class PixelNormalizer(nn.Module):
         """It works in place, as the images are large."""
         # Without the floor, all that a pixel seldom shows would look alike after the clamp.
         std = (self.var + (self.floor * (self.high - self.low)).square()).sqrt()
-        std = std.where(std > 0, math.inf)  # a plane that never varied says nothing
+        std = std.where(self.high > self.low, math.inf)  # a plane that never varied says nothing
         return x.sub_(self.mean.to(x)).div_(std.to(x)).clamp_(-5, 5)
 
     def update(self, images: Tensor) -> None:
@@ -1219,10 +1222,12 @@ class Run(ExitStack):
         self.save()
         unfinished = make_result(self.step, []) | training | {"finished": False}
         write_json(self.dir / "result.json", unfinished)
-        self.bar.close()
         self.signals.close()
+        with suppress(OSError):  # Ctrl-C also ends `tee`, and with it standard error
+            self.bar.close()
+            if self.signal:
+                notify(f"stopped at step {self.step}; go on with: {resume_command(self.dir)}")
         if self.signal:
-            notify(f"stopped at step {self.step}; go on with: {resume_command(self.dir)}")
             sys.exit(128 + self.signal)
 
         self.parts()["envs"].close()  # a simulator may allow only one instance

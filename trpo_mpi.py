@@ -83,7 +83,7 @@ class Args:
     agent: Literal["trpo", "ppo"] = "trpo"  # how the policy is updated
     env_id: str = "Hopper-v5"  # any Gymnasium id with vector observations
     total_timesteps: Count = 1_000_000  # over all environments and ranks, in whole rollouts
-    preset: str | None = None  # a group of settings: mujoco, run-far, run-fast or run
+    preset: str | None = None  # a group of settings: mujoco, run-far, run-fast, run or run-ppo
     seed: Whole = 1  # of the weights, the sampling and the environments
 
     num_envs: Copies = 8  # environments on each rank
@@ -1129,10 +1129,12 @@ class Run(ExitStack):
         self.save()
         unfinished = make_result(self.step, []) | training | {"finished": False}
         write_json(self.dir / "result.json", unfinished)
-        self.bar.close()
         self.signals.close()
+        with suppress(OSError):  # Ctrl-C also ends `tee`, and with it standard error
+            self.bar.close()
+            if self.signal:
+                notify(f"stopped at step {self.step}; go on with: {resume_command(self.dir)}")
         if self.signal:
-            notify(f"stopped at step {self.step}; go on with: {resume_command(self.dir)}")
             sys.exit(128 + self.signal)
 
         self.parts()["envs"].close()  # a simulator may allow only one instance
@@ -1608,7 +1610,8 @@ def with_saved_settings(given: dict[str, Any]) -> dict[str, Any]:
     settings = read_config(Path(run, "config.json"), keep_private=bool(resumed)) if run else {}
     if given.get("evaluate") and settings.get("eval_episodes") == 0:
         del settings["eval_episodes"]  # that was meant for the end of training
-    for layer in config, read_preset(given), given:
+    agent = (settings | config | given).get("agent")
+    for layer in config, read_preset(given | {"agent": agent}), given:
         settings = overlay(settings, layer)
     if run and "format_version" not in read_json(Path(run, "config.json")):
         settings = older_formats().fit_to_weights(settings, Path(run), Args)

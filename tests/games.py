@@ -35,6 +35,9 @@ class Game(gym.Env):
         if seed is not None and "GAME_SEED_LOG" in os.environ:
             with open(os.environ["GAME_SEED_LOG"], "a") as log:
                 print(seed, file=log)
+        if seed is not None and "GAME_PID_LOG" in os.environ:
+            with open(os.environ["GAME_PID_LOG"], "a") as log:
+                print(os.getpid(), file=log)
         self.state, self.steps = int(self.np_random.integers(3)), 0
         return self.show(), {}
 
@@ -92,6 +95,28 @@ class LongFork(Fork):
             return super().play(right)
         self.state = 1
         return 0.0, False, self.steps == 4
+
+
+class Side(Game):
+    """One step from one state. Right pays 1."""
+
+    def show(self):
+        self.state = 0
+        return super().show()
+
+    def play(self, right):
+        return float(right), True, False
+
+
+class Finale(Game):
+    """Three steps. Only the last frame is bright."""
+
+    def show(self):
+        self.state = 2 * (self.steps == 3)
+        return super().show()
+
+    def play(self, right):
+        return 0.0, self.steps == 3, False
 
 
 class Recall(Game):
@@ -219,7 +244,7 @@ def with_spaces(name, observation_space, action_space, best=0, **spec):
 
 gym.register("Catch-v0", Catch)
 gym.register("Lock-v0", Lock)
-with_spaces("Unsuitable", spaces.Box(0, 1, (3,)), spaces.MultiBinary(2))
+with_spaces("Unsuitable", spaces.Box(0, 1, (3,)), spaces.Text(2))
 for game in (*Game.__subclasses__(), LongFork, NanObservation, Blind):
     for kind in ("Image", "Discrete", "Box"):
         gym.register(f"{game.__name__}{kind}-v0", game, kwargs={"kind": kind})

@@ -1,10 +1,14 @@
 """Small environments, written in the many ways in which people write theirs."""
 
+import collections
 import os
+import random
+import tempfile
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import torch
 from gymnasium import spaces
 
 from tests.games import Counter
@@ -102,7 +106,7 @@ class Mortal(Counter):
 class Online(Counter):
     """Needs a key, and crashes in its 41st step."""
 
-    def __init__(self, kind, api_key, server):
+    def __init__(self, kind, **credentials):
         super().__init__(kind)
 
     def play(self, right):
@@ -219,6 +223,159 @@ class Crumbs(gym.Env):
         return np.ones(1, np.float32), self.crumb * (action == 0), action == 1, False, {}
 
 
+class Wanderer(Counter):
+    """A simulator that moves to a folder of its own, and again at each reset."""
+
+    def __init__(self, kind):
+        super().__init__(kind)
+        self.folder = tempfile.TemporaryDirectory()
+        os.chdir(self.folder.name)
+
+    def reset(self, *, seed=None, options=None):
+        os.chdir(self.folder.name)
+        return super().reset(seed=seed)
+
+
+class Engine(Counter):
+    """Closing one instance shuts down what all share."""
+
+    is_running = False
+
+    def __init__(self, kind):
+        super().__init__(kind)
+        Engine.is_running = True
+
+    def play(self, right):
+        assert Engine.is_running, "the engine has been shut down"
+        return super().play(right)
+
+    def close(self):
+        Engine.is_running = False
+
+
+class Lottery(Counter):
+    """Its constructor draws its wage from all three global generators."""
+
+    def __init__(self, kind):
+        super().__init__(kind)
+        self.wage = float(np.random.randint(99) + 100 * random.randrange(99) + torch.randint(9, ()))
+
+    def play(self, right):
+        return self.wage, True, False
+
+
+class Unfixable(Counter):
+    """Only its first two instances pay."""
+
+    made = 0
+
+    def __init__(self, kind):
+        super().__init__(kind)
+        self.pays = Unfixable.made < 2
+        Unfixable.made += 1
+
+    def play(self, right):
+        return float(self.pays), True, False
+
+
+class Opponent(Counter):
+    """Pays what it samples from its spaces."""
+
+    def __init__(self, kind):
+        super().__init__(kind)
+        self.goals = spaces.Box(0, 1, ())
+
+    def play(self, right):
+        return float(np.sum(self.action_space.sample()) + self.goals.sample()), True, False
+
+
+class Staged(Counter):
+    """Pays its stage, which has another name in its state than among its keywords."""
+
+    def __init__(self, kind, start=1, split="train", bonus=0):
+        super().__init__(kind)
+        self.stage, self.bonus, self.episodes = start, bonus, 0
+
+    def play(self, right):
+        self.episodes += 1
+        return self.stage + self.bonus + 1000 * (self.episodes > 4), True, False
+
+    def state_dict(self):
+        return {"stage": self.stage, "episodes": self.episodes}
+
+    def load_state_dict(self, state):
+        self.stage, self.episodes = state["stage"], state["episodes"]
+
+
+class OldReset(Counter):
+    def reset(self):
+        return super().reset()[0]
+
+
+class OldStep(Counter):
+    def step(self, action):
+        return self.show(), 0.0, True, {}
+
+
+class Ledger(gym.Wrapper):
+    """Keeps state of many types, and checks that they come back as they were."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.state = {
+            "seen": collections.Counter(),
+            "recent": collections.deque(maxlen=3),
+            "groups": collections.defaultdict(list),
+            "table": np.zeros(250_000, np.float32),
+            "rate": np.float32(0.5),
+            "weights": torch.ones(2),
+        }
+
+    def step(self, action):
+        self.state["seen"][len(self.state["seen"])] += 1
+        return self.env.step(action)
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        assert list(map(type, state.values())) == list(map(type, self.state.values()))
+        assert state["recent"].maxlen == 3 and state["groups"].default_factory is list
+        assert state["table"].dtype == np.float32 and state["table"].flags.writeable
+        self.state = state
+
+
+class Unsaveable(Ledger):
+    def state_dict(self):
+        return {"opener": open}
+
+
+def normalised_and_skipped(env):
+    return SkipTwo(gym.wrappers.NormalizeReward(env))
+
+
+class SkipTwo(gym.Wrapper):
+    """A frame skip that passes on no info."""
+
+    def step(self, action):
+        total = 0.0
+        for _ in range(2):
+            obs, reward, terminated, truncated, _ = self.env.step(action)
+            total += reward
+            if terminated or truncated:
+                break
+        return obs, total, terminated, truncated, {}
+
+
+class Reversed(gym.ActionWrapper):
+    def action(self, action):
+        return self.action_space.n - 1 - action
+
+
+def stacked(env):
+    return gym.wrappers.FrameStackObservation(env, 2)
+
+
 class Double(gym.RewardWrapper):
     def reward(self, reward):
         return 2 * reward
@@ -236,6 +393,7 @@ class Negative(gym.ObservationWrapper):
 
 gym.register("Forbidden-v0", Forbidden)
 gym.register("Crumbs-v0", Crumbs, max_episode_steps=5)
-for game in (Loose, Odometer, Licensed, Wages, Mortal, Online, Playlist, Chatty, TwoRewards):
+GAMES = Loose, Odometer, Licensed, Wages, Mortal, Online, Playlist, Chatty, TwoRewards, Wanderer
+for game in (*GAMES, Engine, Lottery, Unfixable, Opponent, Staged, OldReset, OldStep):
     for kind in ("Image", "Discrete", "Box"):
         gym.register(f"{game.__name__}{kind}-v0", game, kwargs={"kind": kind})

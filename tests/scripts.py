@@ -1,10 +1,12 @@
 """The scripts under contract, and how the tests run them and read their output."""
 
 import importlib
+import importlib.util
 import io
 import json
 import multiprocessing
 import os
+import re
 import runpy
 import signal
 import subprocess
@@ -14,7 +16,7 @@ import textwrap
 import time
 import traceback
 from contextlib import chdir, redirect_stderr, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest import mock
 
@@ -25,6 +27,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 ROOT = Path(__file__).resolve().parents[1]
 FOREVER = 10**9
+PREAMBLE = r"device |notice: |run directory: |$|.*\d+/\d+ \["  # what may precede a refusal
 NO_STEP = "--total-timesteps", FOREVER, "--max-minutes", 1e-12, "--device", "cpu"  # load, then save
 
 
@@ -34,13 +37,14 @@ class Script:
     kind: str  # of the games in tests/games.py
     tiny: str  # flags for a run that updates at least every 16 steps
     storage: str  # the flag that sizes its buffer
+    edition: object = None  # the module of an edited copy
 
     def __str__(self):
         return self.name
 
     @property
     def module(self):
-        return importlib.import_module(self.name)
+        return self.edition or importlib.import_module(self.name)
 
     def game(self, name):
         return f"tests.games:{name}{self.kind}-v0"
@@ -50,7 +54,8 @@ class Script:
         return [*self.tiny.split(), *shared, "--device", "cpu", "--num-threads", 1]
 
     def start(self, *flags, **options):
-        return Process(ROOT / f"{self.name}.py", *flags, **options)
+        path = self.edition.__file__ if self.edition else ROOT / f"{self.name}.py"
+        return Process(path, *flags, **options)
 
     def run(self, *flags, **options):
         """Its command line: in this process, which is faster, unless it needs one of its own."""
@@ -66,6 +71,20 @@ class Script:
         path = Path(folder, "edited.py")
         path.write_text(f"import {self.name} as script\n{textwrap.dedent(code)}\nscript.main()\n")
         return path
+
+    def copy(self, folder, *edits):
+        """The script as a user would edit it: each (old, new) acts once, above the footer."""
+        source = (ROOT / f"{self.name}.py").read_text()
+        top, line, footer = source.partition("# ---- The algorithm ends here")
+        for old, new in edits:
+            assert old in top, old
+            top = top.replace(old, new, 1)
+        path = Path(tempfile.mkdtemp(dir=folder), "my_idea.py")
+        path.write_text(top + line + footer)
+        spec = importlib.util.spec_from_file_location(f"my_idea_{path.parent.name}", path)
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return replace(self, edition=module)
 
     def train_here(self, directory, *flags, game="Counter", steps=64):
         """`train`, in this process, so that a test can patch the module."""
@@ -123,7 +142,7 @@ class Output:
     def assert_refused(self, *words):
         """A user's mistake: status 2, and one or two lines that hold these words."""
         assert self.status == 2, self.stderr
-        lines = [x for x in self.stderr.splitlines() if not x.startswith(("device ", "notice: "))]
+        lines = [x for x in self.stderr.splitlines() if not re.match(PREAMBLE, x)]
         assert 1 <= len(lines) <= 2, self.stderr
         assert all(str(word) in " ".join(lines) for word in words), self.stderr
         assert not self.stdout
@@ -250,6 +269,8 @@ def same(a, b):
     """Whether two checkpoints, or parts of them, are equal bit for bit."""
     if isinstance(a, dict):
         return a.keys() == b.keys() and all(same(a[key], b[key]) for key in a)
+    if isinstance(a, list):
+        return len(a) == len(b) and all(map(same, a, b))
     return torch.equal(a, b) if isinstance(a, torch.Tensor) else a == b
 
 

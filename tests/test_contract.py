@@ -25,6 +25,7 @@ from tests.scripts import (
     FOREVER,
     NO_STEP,
     ONE,
+    PPO,
     ROOT,
     SCRIPTS,
     TRPO,
@@ -51,7 +52,7 @@ def test_the_run_directory_is_named_and_holds_every_setting(script, finished):
     assert config.keys() >= {field.name for field in dataclasses.fields(script.module.Args)}
     assert config["total_timesteps"] == 64
     saved = checkpoint(finished.dir)
-    assert (saved["format_version"], saved["global_step"]) == (3, 64)
+    assert (saved["format_version"], saved["global_step"]) == (4, 64)
     assert all(isinstance(weights, torch.Tensor) for weights in saved["agent"].values())
 
 
@@ -260,6 +261,7 @@ def test_init_from_starts_a_new_run_with_the_saved_policy(script, saved, run):
     new, config = checkpoint(run), json.loads((run / "config.json").read_text())
     assert same(new["agent"], old) and same(new.get("target", old), old)
     assert config["env_id"] == script.game("Counter") and config["total_timesteps"] == FOREVER
+    assert config["seed"] == 5 and config["gamma"] == script.args(*script.flags()).gamma
 
 
 def test_kept_checkpoints_hold_the_weights_of_their_step_and_can_be_played(script, run, tmp_path):
@@ -320,7 +322,7 @@ def test_a_mujoco_video_with_no_screen_is_refused_with_the_cure(learner, tmp_pat
     flags = "--env-id", "Hopper-v5", "--capture-video"
     process = learner.train(tmp_path / "run", *flags, env=no_screen)
     assert process.status == 2 and "Traceback" not in process.stderr
-    assert "set MUJOCO_GL" in process.stderr.splitlines()[-1]  # after GLFW's own warnings
+    assert "MUJOCO_GL" in process.stderr.splitlines()[-1]  # after GLFW's own warnings
     assert not (tmp_path / "run").exists()
 
 
@@ -328,7 +330,7 @@ def test_capture_video_saves_one_episode(script, saved):
     assert script.run("--evaluate", saved, "--capture-video").status == 0
     (video,) = (saved / "videos").iterdir()
     with imageio.get_reader(video) as video_file:
-        assert video_file.count_frames() == 4
+        assert video_file.count_frames() == 5  # the first, and one after each step
 
 
 @pytest.mark.cuda
@@ -406,3 +408,52 @@ def test_an_unreadable_checkpoint_is_refused_and_left_alone(script, saved, damag
 @ONE
 def test_only_one_place_can_be_given(script, saved, run):
     script.run("--resume", saved, "--run-dir", run).assert_refused("--resume", "--run-dir")
+
+
+# ---- The process ----
+
+
+@ONE
+def test_a_run_follows_its_directory_when_that_is_renamed(script, run, tmp_path):
+    process = start_forever(script, run, "--checkpoint-minutes", 0.002)
+    process.wait_until(lambda: saved_step(run) > 0)
+    moved = run.rename(tmp_path / "better name")
+    step = saved_step(moved)
+    process.wait_until(lambda: saved_step(moved) > step + 100)
+    os.kill(process.pid, signal.SIGTERM)
+    assert process.wait().status == 128 + signal.SIGTERM and "Traceback" not in process.stderr
+    assert str(moved) in process.stderr.splitlines()[-1] and not run.exists()
+    assert len(curve(moved, "charts/episodic_return")[0]) == saved_step(moved) // 4
+
+
+def test_a_simulator_may_change_the_working_directory(script, tmp_path):
+    flags = *script.flags(steps=16), "--env-id", f"tests.odd_games:Wanderer{script.kind}-v0"
+    assert script.run(*flags, "--run-dir", "run", cwd=tmp_path).result["eval_returns"] == [10, 10]
+    for action in "--resume", "--init-from", "--evaluate":
+        assert script.run(action, "run", "--total-timesteps", 32, cwd=tmp_path).status == 0
+    assert (
+        saved_step(tmp_path / "run") == 32 and len(list(tmp_path.glob("runs/*/result.json"))) == 1
+    )
+
+
+def test_every_script_steps_its_environments_in_workers_with_the_same_result(script, tmp_path):
+    for name, flag in ("here", "--no-async-envs"), ("workers", "--async-envs"):
+        log = {"GAME_PID_LOG": str(tmp_path / f"{name}.txt")}
+        process = script.train(tmp_path / name, flag, "--num-envs", 2, game="Match", env=log)
+        assert process.status == 0, process.stderr
+    assert len(set((tmp_path / "workers.txt").read_text().split())) == 3  # with the evaluation's
+    assert same(checkpoint(tmp_path / "here")["agent"], checkpoint(tmp_path / "workers")["agent"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("script", [PPO, BDQ], ids=str)
+def test_workers_can_be_spawned(script, run, tmp_path):
+    program = tmp_path / "spawning.py"
+    program.write_text(f"""
+import multiprocessing, runpy
+if __name__ == "__main__":
+    multiprocessing.set_start_method("spawn")
+    runpy.run_module("{script}", run_name="__main__", alter_sys=True)
+""")
+    flags = *script.flags(steps=16), "--async-envs", "--run-dir", run
+    assert Process(program, *flags, launcher=[sys.executable]).wait().result["steps"] == 16

@@ -84,11 +84,20 @@ def test_ctrl_c_saves_when_it_has_ended_the_reader_of_the_output(script, run):
     assert saved_step(run) > 0
 
 
-@pytest.mark.parametrize("code", ["sys.stderr = None", "sys.stderr.close()", "os.close(2)"])
-def test_training_goes_on_without_standard_error(script, run, tmp_path, code):
-    program = script.edited(tmp_path, f"import os, sys; {code}")
-    process = Process(program, *script.flags(), "--run-dir", run).wait()
-    assert process.result["finished"] and len(process.stdout.splitlines()) == 1
+def test_when_standard_error_closes_the_run_saves_and_exits(script, run, tmp_path):
+    code = """
+        import os
+        advance = script.Run.advance
+        def closing_advance(run, *arguments):
+            if run.step == 20:
+                reader, writer = os.pipe()
+                os.dup2(writer, 2), os.close(reader)
+                run.bar.mininterval = 0
+            advance(run, *arguments)
+        script.Run.advance = closing_advance
+    """
+    process = Process(script.edited(tmp_path, code), *script.flags(), "--run-dir", run).wait()
+    assert process.status != 0 and saved_step(run) == 21
 
 
 @EACH
@@ -106,7 +115,7 @@ def test_when_the_environment_raises_the_last_whole_update_is_saved(script, run,
 @EACH
 def test_half_an_update_is_not_saved(script, run, monkeypatch):
     def advance(self, *arguments):
-        if self.step >= 32 and self.mid_update:
+        if self.step >= 32:
             raise KeyError("a bug in the update")
         original(self, *arguments)
 
@@ -119,11 +128,11 @@ def test_half_an_update_is_not_saved(script, run, monkeypatch):
 
 @pytest.mark.parametrize("size", [500, 150_000], ids=["nothing fits", "only records fit"])
 def test_a_full_disk_at_the_start_does_not_block_the_directory(script, run, tmp_path, size):
-    program = script.edited(tmp_path, LIMIT_FILES.format(method="__enter__", size=size))
+    program = script.edited(tmp_path, LIMIT_FILES.format(method="start", size=size))
     flags = *script.flags(), "--trunk-sizes", 9000, "--run-dir", run
     process = Process(program, *flags).wait()
     assert process.status == 1 and "Traceback" not in process.stderr
-    assert "no space" in process.stderr.splitlines()[-1] and not list(run.glob("*.tmp"))
+    assert "cannot write" in process.stderr.splitlines()[-1] and not list(run.glob("*.tmp"))
     assert script.run(*flags).result["steps"] == 64
 
 
@@ -133,7 +142,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(script, saved, tmp_path):
     flags = "--resume", saved, "--total-timesteps", 96
     process = Process(program, *flags).wait()
     assert process.status == 1 and "Traceback" not in process.stderr
-    assert "no space" in process.stderr.splitlines()[-1]
+    assert "cannot write" in process.stderr.splitlines()[-1]
     assert {n: text for n, text in contents(saved).items() if n in before} == before
     assert not list(saved.glob("*.tmp")) and script.run(*flags).result["steps"] == 96
 
@@ -144,8 +153,8 @@ def test_state_that_could_never_be_loaded_is_refused_by_name(script, run, tmp_pa
         class Counts:
             def state_dict(self):
                 return {"visits": np.zeros(3)}
-        start = script.Run.__init__
-        script.Run.__init__ = lambda run, args, **parts: start(run, args, counts=Counts(), **parts)
+        start = script.Run.start
+        script.Run.start = lambda run, parts: start(run, lambda: parts() | {"counts": Counts()})
     """
     process = Process(script.edited(tmp_path, code), *script.flags(), "--run-dir", run)
     process.wait().assert_refused("cannot save counts")
@@ -170,11 +179,12 @@ def test_a_resume_that_fails_or_has_nothing_to_do_changes_no_file(script, saved,
 
 
 @pytest.mark.parametrize(("first", "second"), [("trpo", "ppo"), ("ppo", "trpo")])
-def test_another_agent_cannot_resume_a_run(run, first, second):
+def test_the_other_agent_resumes_a_run_with_a_notice(run, first, second):
     TRPO.train_here(run, "--agent", first)
-    before = contents(run)
-    TRPO.run("--resume", run, *NO_STEP, "--agent", second).assert_refused("cannot load")
-    assert contents(run) == before
+    before = checkpoint(run)
+    assert "--agent was" in TRPO.run("--resume", run, *NO_STEP, "--agent", second).stderr
+    assert same(checkpoint(run)["optimizer"]["state"], before["optimizer"]["state"])
+    assert TRPO.train_here(run, "--max-minutes", "None", steps=96)["finished"]
 
 
 @EACH

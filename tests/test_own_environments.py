@@ -5,13 +5,14 @@ import sys
 from contextlib import closing
 from dataclasses import replace
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 
 from environments import adapters
-from environments.adapters.state import unpack
+from environments.adapters.packing import unpack
 from tests.games import Counter, with_spaces
 from tests.odd_games import Licensed, quiz
 from tests.scripts import BDQ, DQN, HIVE, PPO, TRPO, checkpoint, curve, events, saved_step
@@ -35,13 +36,6 @@ def score(script, run, env_id, *flags):
     return script.train_here(run, *flags)["eval_return_mean"]
 
 
-def as_format_1(run):
-    config = json.loads((run / "config.json").read_text())
-    (run / "config.json").write_text(
-        json.dumps({n: config[n] for n in config if n not in ("legacy_env", "env_format")})
-    )
-
-
 # ---- Keywords and wrappers ----
 
 
@@ -58,15 +52,15 @@ def test_keywords_and_wrappers_act_in_training_evaluation_and_resume(script, run
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (["--env-kwargs", '{"wagee": 1}'], "--env-kwargs.*wagee"),
-        (["--env-kwargs", '{"wage": "much"}'], "--env-kwargs.*much"),
+        (["--env-kwargs", '{"wagee": 1}'], "keywords.*wagee"),
+        (["--env-kwargs", '{"wage": "much"}'], "keywords.*much"),
         (["--env-kwargs", "{'wage': 1}"], "--env-kwargs"),
         (["--env-kwargs", "[1]"], "--env-kwargs"),
         (["--env-wrappers", "nowhere:Wrapper"], "--env-wrappers nowhere"),
         (["--env-wrappers", "tests.odd_games:Nope"], "--env-wrappers.*Nope"),
         (["--env-wrappers", "gymnasium.wrappers:TimeLimit"], "max_episode_steps"),
         (["--env-wrappers", "builtins:str"], "not return an environment"),
-        (["--env-wrappers", "gymnasium.wrappers:NormalizeReward", "--env-format", 2], "statistics"),
+        (["--env-wrappers", "tests.odd_games:Unsaveable"], "cannot save the state of Unsaveable"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -77,18 +71,43 @@ def test_what_cannot_be_honoured_is_refused(script, run, flags, words):
     assert not run.exists()
 
 
-def test_an_earlier_run_with_a_forgetful_wrapper_still_opens(run):
-    TRPO.train_here(run, "--legacy-env", "--env-wrappers", "gymnasium.wrappers:NormalizeReward")
-    as_format_1(run)
-    assert TRPO.run("--resume", run, "--total-timesteps", 80).status == 0
-
-
-@pytest.mark.parametrize(("env_format", "loose"), [(2, 3e-10), (3, np.log(4))])
-def test_squash_by_hand(env_format, loose):
+def test_squash_by_hand():
     space = spaces.Box(np.float32([10, 0, 3, -1e10]), np.float32([30, np.inf, 3, 1e10]))
     env_id = quiz(space, spaces.Discrete(2), [np.float32([25, np.e**2 - 1, 3, 3])], None)
-    env = adapters.make(env_id, wrappers=["environments.adapters:Squash"], env_format=env_format)
-    assert env.reset()[0] == pytest.approx([0.5, 2, np.log(4), loose])
+    env = adapters.make(env_id, wrappers=["environments.adapters:Squash"])
+    assert env.reset()[0] == pytest.approx([0.5, 2, np.log(4), np.log(4)])
+
+
+def test_a_frame_skip_over_a_normaliser_of_rewards_keeps_the_true_score(script, run):
+    flags = "--env-wrappers", "tests.odd_games:Double", "tests.odd_games:normalised_and_skipped"
+    assert script.train_here(run, *flags, steps=16)["eval_returns"] == [20, 20]
+    assert curve(run, "charts/episodic_return")[1] == [20] * 8
+    assert curve(run, "charts/episodic_length")[1] == [4] * 8
+
+
+def test_state_keeps_its_types_and_its_size(run):
+    TRPO.train_here(run, "--env-wrappers", "tests.odd_games:Ledger", steps=16)
+    TRPO.train_here(run, steps=32)
+    state = unpack(checkpoint(run)["envs"]["copies"][1]["layers"]["Ledger 1"])
+    assert len(state["seen"]) == 16 and (run / "checkpoint.pt").stat().st_size < 2.5e6
+
+
+@pytest.mark.parametrize("action", ["--evaluate", "--resume", "--init-from"])
+def test_state_that_finds_no_wrapper_is_refused(script, run, tmp_path, action):
+    script.train_here(run, "--env-wrappers", "tests.odd_games:Curriculum", steps=16)
+    flags = action, run, "--total-timesteps", 32, "--env-wrappers", "tests.odd_games:Double"
+    script.run(*flags, cwd=tmp_path).assert_refused("Curriculum", "--env-wrappers")
+    assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize("script", [PPO, TRPO, DQN], ids=str)
+def test_keywords_win_over_saved_state_and_leave_the_rest_of_it(script, run, tmp_path):
+    script.train_here(run, *odd(script, "Staged"), "--env-kwargs", '{"bonus": 100}', steps=16)
+    for keywords, best in ('{"split": "test"}', 1101), ('{"start": 20}', 1120):
+        played = script.run("--evaluate", run, "--env-kwargs", keywords).result
+        assert played["eval_return_mean"] == best
+    flags = "--init-from", run, "--env-kwargs", '{"start": 20}', "--run-dir", tmp_path / "new"
+    assert script.run(*flags).result["train_return_mean"] == 1120
 
 
 def test_a_wrapper_s_state_goes_on_in_a_resume_and_in_evaluation(script, run):
@@ -109,7 +128,7 @@ def test_gymnasium_s_normalisers_are_kept_and_frozen_and_the_logs_are_raw(
     script, run, monkeypatch, flags
 ):
     def statistics():
-        state = checkpoint(run)["envs"]["states"][0]
+        state = checkpoint(run)["envs"]["copies"][0]["layers"]
         return unpack(state["NormalizeObservation 1"]), unpack(state["NormalizeReward 1"])
 
     names = [f"gymnasium.wrappers:Normalize{kind}" for kind in ("Observation", "Reward")]
@@ -160,15 +179,11 @@ def test_collect_can_read_each_environment_s_own_info(script, flags):
 # ---- Actions ----
 
 
-def test_far_bounds_are_mapped_to_and_an_earlier_run_keeps_its_clipping(run):
+def test_far_bounds_are_mapped_to(run):
     seen, screens = ONES
     env_id = quiz(seen, spaces.Box(100, 140, (1,)), screens, lambda _, a: -abs(a[0] - 130))
     assert score(TRPO, run, env_id) > -5 * 1.5
-    as_format_1(run)
-    args = TRPO.args("--evaluate", run)
-    assert TRPO.module.evaluate_saved(run, args)["eval_return_mean"] == -5 * 30
-    flags = "--init-from", run, "--env-id", env_id
-    assert TRPO.train_here(run / "next", *flags, steps=16)["eval_return_mean"] == -5 * 30
+    assert score(TRPO, run / "clipped", env_id, "--no-rescale-actions") == -5 * 30
 
 
 @pytest.mark.parametrize("script", [TRPO, BDQ], ids=str)
@@ -179,12 +194,17 @@ def test_an_integer_box_gets_whole_numbers(script, run):
 
 
 def test_the_action_map_by_hand():
+    def action_map(space):
+        levers = adapters.Levers(gym.make(quiz(ONES[0], space, ONES[1], None)))
+        centre, radius = adapters.centre_and_radius(space)
+        return lambda x: levers.decode(centre + radius * x)
+
     largest = np.finfo(np.float32).max
     low, high = np.float32([[0, 10], [5, np.inf], [-np.inf, 5], [-largest, largest]]).T
-    to_bounds = adapters.ActionMap(spaces.Box(low, high))
+    to_bounds = action_map(spaces.Box(low, high))
     assert to_bounds(np.full(4, 0.5)).tolist() == [7.5, 6.5, 4.5, 0.5]
     assert to_bounds(np.full(4, -3.0)).tolist() == [0, 5, 1, -3]
-    gears = adapters.ActionMap(spaces.Box(1, 4, (1,), np.int64))
+    gears = action_map(spaces.Box(1, 4, (1,), np.int64))
     chosen = [gears(np.array([x])).item() for x in (-9, -0.51, -0.49, -0.01, 0.01, 0.49, 0.51, 9)]
     assert chosen == [1, 1, 2, 2, 3, 3, 4, 4]
 
@@ -220,13 +240,57 @@ def test_an_action_mask_is_obeyed(script, run, flags, sizes, method):
     assert score(script, run, "tests.odd_games:Forbidden-v0", *flags) == 2
 
 
+@pytest.mark.parametrize("script", [DQN, TRPO], ids=str)
+@pytest.mark.parametrize("method", [False, True])
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        "gymnasium.wrappers:FlattenObservation",
+        "environments.adapters:Squash",
+        "tests.odd_games:stacked",
+    ],
+)
+def test_a_mask_is_obeyed_whatever_wraps_it(script, run, method, wrapper):
+    flags = "--env-kwargs", json.dumps({"sizes": 3, "method": method}), "--env-wrappers", wrapper
+    assert script.train_here(run, "--env-id", "tests.odd_games:Forbidden-v0", *flags)["finished"]
+
+
+@pytest.mark.parametrize("method", [False, True])
+def test_a_held_action_ends_when_the_mask_forbids_it(run, method):
+    flags = "--env-kwargs", json.dumps({"sizes": 3, "method": method}), "--skip-frames", 2
+    TRPO.train_here(run, "--env-id", "tests.odd_games:Forbidden-v0", *flags)
+    assert 32 < len(curve(run, "charts/episodic_return")[0]) < 64  # some were held, and some not
+
+
+@pytest.mark.parametrize("method", [False, True])
+@pytest.mark.parametrize("wrapper", ["SkipTwo", "Reversed"])
+def test_a_wrapper_that_would_break_a_mask_is_refused(run, method, wrapper):
+    flags = (
+        "--env-id",
+        "tests.odd_games:Forbidden-v0",
+        "--env-wrappers",
+        f"tests.odd_games:{wrapper}",
+    )
+    process = TRPO.train(run, *flags, "--env-kwargs", json.dumps({"sizes": 3, "method": method}))
+    process.assert_refused("action mask")
+    assert not run.exists()
+
+
+@pytest.mark.parametrize("script", [PPO, BDQ, TRPO, DQN], ids=str)
+def test_multi_binary_actions_are_learned(script, run):
+    space = spaces.Box(0, 1, (2, 2) if script is PPO else (2,))
+    screens = [space.low, space.high]
+    env_id = quiz(space, spaces.MultiBinary(2), screens, lambda i, a: a.tolist() == [i, 1 - i])
+    assert score(script, run, env_id, *["--eval-actions", "likeliest"] * (script is PPO)) == 5
+
+
 def test_a_target_values_only_legal_actions():
     flags = "--env-id", "tests.odd_games:Forbidden-v0", "--env-kwargs", '{"sizes": 3, "method": 1}'
-    args = DQN.args(*flags, "--no-dueling", "--gamma", 1)
+    args = DQN.args(*flags, "--no-dueling", "--no-normalize-rewards")
     agent = DQN.module.Agent(DQN.module.make_envs(args, 1), args, torch.device("cpu"))
     agent.head[-1].weight.data[:], agent.head[-1].bias.data[:] = 0, torch.tensor([0.0, 2, 9])
     obs, one = torch.tensor([[[0.0, 1, 1, 0]]]), torch.ones(1, 1)
-    batch = DQN.module.Batch(obs, 0 * one.long(), 0 * one, obs, one)
+    batch = DQN.module.Batch(obs, 0 * one.long(), obs, 0 * one, obs, one)
     assert DQN.module.dqn_loss(agent, agent, None, batch, args)["loss"] == 2**2
     soft = replace(args, munchausen=True, munchausen_alpha=0)
     assert DQN.module.dqn_loss(agent, agent, None, batch, soft)["loss"].item() == pytest.approx(4)
@@ -253,6 +317,27 @@ def test_a_script_that_refuses_an_environment_names_those_that_take_it(script, f
     assert process.stderr.endswith(f"{takers}\n")
 
 
+@pytest.mark.parametrize("script", [PPO, BDQ, TRPO, DQN], ids=str)
+def test_a_picture_with_continuous_actions_is_never_sent_to_a_network_for_vectors(script):
+    screen = spaces.Box(0, 255, (96, 96, 3), np.uint8)
+    process = script.run("--env-id", quiz(screen, ONES[0], [screen.low], None))
+    process.assert_refused("Discrete actions", "ppo_atari.py")
+
+
+@pytest.mark.parametrize("script", [PPO, TRPO, DQN], ids=str)
+def test_minigrid_without_its_wrapper_is_told_the_cure(script):
+    seen = spaces.Dict(image=spaces.Box(0, 255, (7, 7, 3), np.uint8), mission=gym.Space())
+    process = script.run("--env-id", quiz(seen, spaces.Discrete(7), [None], None))
+    process.assert_refused("minigrid.wrappers:ImgObsWrapper")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("game", ["OldReset", "OldStep"])
+def test_the_old_gym_interface_is_refused_with_the_cure(script, run, game):
+    script.train(run, *odd(script, game)).assert_refused("old Gym", "terminated, truncated")
+    assert not run.exists()
+
+
 def test_an_image_game_with_a_mask_is_refused(monkeypatch):
     monkeypatch.setattr(Counter, "action_masks", lambda _: [1, 0], raising=False)
     PPO.run(*PPO.flags()).assert_refused("no mask", "dqn_factory.py")
@@ -262,9 +347,9 @@ def test_an_image_game_with_a_mask_is_refused(monkeypatch):
 def test_bounds_that_stand_for_none_give_no_bins_and_no_scale(bound):
     flags = "--env-id", quiz(ONES[0], spaces.Box(-bound, bound, (1,)), ONES[1], lambda _, a: a[0])
     BDQ.run(*flags).assert_refused("real bounds", "trpo_mpi.py")
-    envs = TRPO.module.make_envs(TRPO.args(*flags), 1)
-    envs.reset(seed=[0])
-    assert envs.step(np.float32([[0.5]]))[1] == [0.5]
+    args = TRPO.args(*flags)
+    agent = TRPO.module.Agent(TRPO.module.make_envs(args, 1), args, torch.device("cpu"))
+    assert agent.for_env(torch.tensor([[0.5]])) == 0.5
 
 
 def test_one_vector_with_several_choices_is_one_agent(run):
@@ -272,7 +357,6 @@ def test_one_vector_with_several_choices_is_one_agent(run):
     buttons = spaces.MultiDiscrete([2, 2], start=[3, 3])
     env_id = quiz(ONES[0], buttons, lamps, lambda i, a: (a - 3 == lamps[i][::-1]).sum())
     assert score(DQN, run, env_id) == 10
-    assert DQN.module.make_envs(DQN.args("--env-id", env_id, "--legacy-env"), 1).obs_shape[0] == 2
     with pytest.raises(DQN.module.UserError, match="bdq_bipedal"):
         score(DQN, run / "no", quiz(ONES[0], spaces.MultiDiscrete([9] * 5), lamps, None))
 
@@ -306,16 +390,6 @@ def test_any_observation_that_flattens_is_learned_from(script, run, space, scree
     assert score(script, run, env_id) == 5
 
 
-def test_bytes_do_not_drown_the_small_numbers_beside_them_but_a_stored_run_keeps_them():
-    space = spaces.Dict(camera=spaces.Box(0, 255, (2,), np.uint8), dial=spaces.Box(-9, 9, (1,)))
-    screen = {"camera": np.uint8([255, 3]), "dial": np.float32([-7])}
-    for script, buttons in (DQN, spaces.Discrete(2)), (BDQ, ONES[0]):
-        for env_format, expected in (3, [1, 0.25, -7]), (2, [255, 3, -7]):
-            flags = "--env-id", quiz(space, buttons, [screen], None), "--env-format", env_format
-            obs, _ = script.module.make_envs(script.args(*flags), 1).reset(seed=[0])
-            assert obs.ravel() == pytest.approx(expected)
-
-
 @pytest.mark.slow
 def test_the_atari_console_s_memory_trains(run):
     flags = "--env-id", "ALE/Pong-v5", "--env-kwargs", '{"obs_type": "ram"}', "--eval-episodes", 0
@@ -347,15 +421,12 @@ def test_spaces_that_changed_after_training_are_refused(run, tmp_path, before, a
 
 
 @pytest.mark.slow
-def test_a_grid_s_codes_are_learned_from_and_an_earlier_run_keeps_its_grey_frames(run):
+def test_a_grid_s_codes_are_learned_from(run):
     screens = [np.full((5, 5, 3), 2, np.uint8) for _ in range(2)]
     screens[1][2, 2, 2] = 3
     grid = spaces.Box(0, 255, (5, 5, 3), np.uint8)
     env_id = quiz(grid, spaces.Discrete(2), screens, lambda i, a: a == i)
     assert score(PPO, run, env_id, "--total-timesteps", 6400, "--gamma", 0) > 4.5
-    as_format_1(run)
-    envs = PPO.module.make_envs(PPO.args("--evaluate", run), 1)
-    assert envs.single_observation_space.shape == (4, 84, 84) and envs.clip_rewards
 
 
 @pytest.mark.parametrize(("flags", "low", "high"), [("", 4.5, 5), ("--clip-rewards", 1, 4.5)])
@@ -393,7 +464,8 @@ def test_an_array_that_is_changed_in_place_is_copied(script, run, monkeypatch):
         monkeypatch.setattr(script.module.Agent, "values", watch)
     script.train_here(run, *odd(script, "Odometer"), *["--n-step", 1] * (script in (BDQ, DQN)))
     if script in (BDQ, DQN):
-        pairs = (256 ** checkpoint(run)["replay"]["rows"][:, [0, 5]] - 1).round().tolist()
+        replay = checkpoint(run)["replay"]
+        pairs = torch.stack([replay["obs"], replay["next_obs"]], 1).flatten(2)[..., 0].tolist()
     assert len(pairs) >= 16 and all(after == before + 1 for before, after in pairs)
 
 
@@ -407,6 +479,12 @@ def test_one_environment_is_never_open_twice(script, run, monkeypatch):
     result = script.train_here(run, *odd(script, "Licensed"), *flags, "--capture-video")
     assert result["eval_returns"] == [10, 10] and not Licensed.in_use
     assert curve(run, "charts/episodic_return")[1] == [10] * 16
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_no_environment_is_closed_while_another_is_in_use(script, run, copies):
+    flags = "--num-envs", copies, *["--eval-frequency", 24] * (script is BDQ)
+    assert script.train_here(run, *odd(script, "Engine"), *flags)["eval_returns"] == [10, 10]
 
 
 def test_a_worker_that_dies_ends_the_run_with_a_message_and_a_checkpoint(run, tmp_path):

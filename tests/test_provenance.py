@@ -28,7 +28,9 @@ def test_the_run_keeps_its_script_and_each_invocation(script, saved):
     assert (first["first_step"], second["first_step"]) == (0, 64) and first["time"] < second["time"]
     assert second["script_sha256"] == hashlib.sha256(source).hexdigest()
     assert [call["settings"]["total_timesteps"] for call in (first, second)] == [64, 96]
-    assert {"tests.games", "environments.adapters"} <= first["code"].keys()
+    assert {"tests.games", "common.atari" if "atari" in script.name else "environments"} <= first[
+        "code"
+    ].keys()
     assert not {"torch", "json", "__main__"} & first["code"].keys()
     assert (second["device"], second["ranks"]) == ("cpu", 1)
     notices = [line for line in process.stderr.splitlines() if line.startswith("notice")]
@@ -118,7 +120,7 @@ gymnasium.register("Shop-v0", lambda data: tests.games.Counter("Box"))
 def test_a_q_learner_does_not_resume_on_another_task_but_can_start_from_it(script, run, tmp_path):
     script.train_here(run, "--env-id", f"tests.odd_games:Wages{script.kind}-v0")
     before, other = contents(run), ("--env-kwargs", '{"wage": 1}', "--total-timesteps", 96)
-    script.run("--resume", run, *other).assert_refused("env_kwargs", "--init-from")
+    script.run("--resume", run, *other).assert_refused("--env-kwargs", "--init-from")
     assert contents(run) == before
     flags = "--init-from", run, "--run-dir", tmp_path / "new", "--eval-episodes", 1
     assert script.run(*flags, *other).result["eval_return_mean"] == 4
@@ -126,11 +128,13 @@ def test_a_q_learner_does_not_resume_on_another_task_but_can_start_from_it(scrip
 
 def test_secrets_reach_neither_tensorboard_nor_wandb_and_a_crash_is_no_success(run, tmp_path):
     home = {f"WANDB_{kind}DIR": str(tmp_path) for kind in ("", "CONFIG_", "CACHE_", "DATA_")}
-    kwargs = {"api_key": "swordfish", "server": {"url": "db://me:swordfish@localhost", "port": 77}}
+    kwargs = {"api_keys": ["swordfish"], "login": "swordfish", "jwt": "swordfish"}
+    kwargs |= {"server": {"dial": "Host=db;Pwd=swordfish", "port": 77}}
     flags = "--env-id", "tests.odd_games:OnlineDiscrete-v0", "--env-kwargs", json.dumps(kwargs)
     assert "ZeroDivisionError" in DQN.train(run, *flags, "--track", env=home).stderr
     shared = [
         *run.glob("events*"),
+        run / "checkpoint.pt",
         *(p for p in tmp_path.glob("wandb/offline-*/**/*") if p.is_file()),
     ]
     leaks = [
@@ -191,3 +195,28 @@ def test_worker_processes_draw_repeatably_and_each_differently(tmp_path):
     first = returns(*flags, tmp_path / "a")
     assert first == returns(*flags, tmp_path / "b")
     assert len(set(returns("--resume", tmp_path / "a", "--total-timesteps", 32))) == 32
+
+
+def test_no_checkpoint_or_notice_holds_the_text_of_a_keyword(script, run):
+    flags = "--env-id", f"tests.odd_games:Staged{script.kind}-v0", "--keep-checkpoints"
+    script.train_here(run, *flags, "--env-kwargs", '{"split": "swordfish"}', steps=16)
+    files = [*run.glob("**/*.pt"), *run.glob("events*")]
+    assert len(files) >= 4 and not any(b"swordfish" in path.read_bytes() for path in files)
+    notices = script.run("--evaluate", run, "--env-kwargs", '{"split": "tuna"}').stderr
+    assert "--env-kwargs" in notices and "swordfish" not in notices and "tuna" not in notices
+
+
+def test_a_change_of_precision_gets_a_notice(run):
+    PPO.train_here(run, "--precision", "float32", steps=16)
+    stderr = PPO.run("--resume", run, "--total-timesteps", 32, "--precision", "bfloat16").stderr
+    assert "precision was float32, now bfloat16" in stderr
+
+
+def test_a_seed_fixes_the_generators_of_the_spaces(script, tmp_path):
+    def returns(name, seed):
+        flags = "--env-id", f"tests.odd_games:Opponent{script.kind}-v0", "--seed", seed
+        result = script.train_here(tmp_path / name, *flags, steps=16)
+        return curve(tmp_path / name, "charts/episodic_return")[1] + result["eval_returns"]
+
+    first = returns("a", 1)
+    assert first == returns("b", 1) and len(set(first + returns("c", 2))) == 2 * len(first)

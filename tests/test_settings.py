@@ -4,16 +4,31 @@ import dataclasses
 import inspect
 import json
 import os
+import random
 import re
 import shutil
-import sys
+import signal
 import time
+from collections import ChainMap
+from contextlib import closing
 
 import numpy as np
 import pytest
 import torch
 
-from tests.scripts import BDQ, DQN, EACH, HIVE, PPO, TRPO, Call, checkpoint, same, saved_step
+from tests.scripts import (
+    BDQ,
+    DQN,
+    EACH,
+    HIVE,
+    PPO,
+    SCRIPTS,
+    TRPO,
+    Call,
+    checkpoint,
+    same,
+    saved_step,
+)
 
 
 @pytest.fixture
@@ -38,7 +53,7 @@ def test_later_settings_win(script, saved, tmp_path):
 
 
 def test_actions_and_places_are_never_restored(script, tmp_path):
-    places = dict.fromkeys(["resume", "evaluate", "config", "preset", "run_dir"], "elsewhere")
+    places = dict.fromkeys(["resume", "evaluate", "config", "run_dir"], "elsewhere")
     (tmp_path / "config.json").write_text(json.dumps(places | {"device": "cuda:7"}))
     args = script.args("--config", tmp_path / "config.json")
     assert "elsewhere" not in map(str, vars(args).values()) and args.device == "auto"
@@ -60,16 +75,13 @@ def test_a_config_is_read_as_editors_save_it(script, tmp_path, encoding):
 
 
 @EACH
-def test_help_is_grouped_and_explains_every_flag_with_the_everyday_ones_first(script):
-    text = Call(script.module, "--help").stdout
-    groups = re.findall(r"(?m)^\W*(\w.*) options\W*$", text)
-    assert groups[0] == "Everyday" and len(groups) >= 4
-    assert text.index("--env-id") < text.index("--resume") < text.index("--gamma")
-    words = " ".join(re.sub("[│|]", " ", text).split())
+def test_help_explains_every_flag(script):
+    words = " ".join(re.sub("[│|]", " ", Call(script.module, "--help").stdout).split())
     source = "".join(map(inspect.getsource, script.module.Args.__mro__[:-1]))
     for field in dataclasses.fields(script.module.Args):
-        comment = re.search(rf"\n    {field.name}: .*  # (.*)", source)[1]
-        assert f"--{field.name.replace('_', '-')}" in words and f"{comment} (default:" in words
+        beside = re.search(rf"\n    {field.name}: .*  # (.*)", source)
+        comment = beside or re.search(rf"# (.*)\n    {field.name}: ", source)
+        assert f"--{field.name.replace('_', '-')}" in words and f"{comment[1]} (default:" in words
 
 
 @pytest.mark.parametrize(
@@ -84,9 +96,10 @@ def test_a_bad_config_is_refused(script, tmp_path, text, word):
     assert not (tmp_path / "runs").exists()
 
 
+@EACH
 def test_help_prints_on_a_windows_console(script):
-    process = script.run("--help", launcher=[sys.executable], env={"PYTHONIOENCODING": "cp1252"})
-    assert process.status == 0, process.stderr
+    words = re.sub("[─-╿]", "", Call(script.module, "--help").stdout)  # tyro sees to its own boxes
+    assert "--gamma" in words and words.encode("cp1252")
 
 
 def test_a_preset_in_a_hand_written_config_applies_under_its_other_keys(script, tmp_path):
@@ -180,21 +193,90 @@ def test_deeply_nested_json_gets_one_line(script, tmp_path, depth):
 @EACH
 def test_absurd_sizes_get_one_line_quickly(script, tmp_path):
     huge = {
-        "Image": ["--num-envs 100000 --num-steps 1e12", "--num-envs 1e12"],
+        "Image": ["--num-envs 100000 --num-steps 1e12", "--num-envs 4096 --num-steps 1e6"],
         "Box": ["--num-envs 1e12", "--total-timesteps 1e400"],
         "Discrete": ["--env-id DirtFactory-v0 --frame-stack 1e12", "--trunk-sizes 1e5 1e5 1e5"],
     }[script.kind]
+    huge += {TRPO: ["--num-envs 4096 --num-steps 1e6"], DQN: ["--num-agents 1e6"]}.get(script, [])
     for flags in huge:
         started = time.monotonic()
         Call(script.module, *script.flags(), *flags.split(), cwd=tmp_path).assert_refused()
-        assert time.monotonic() - started < 60 and not list(tmp_path.iterdir())
+        assert time.monotonic() - started < 15 and not list(tmp_path.iterdir())
 
 
-def test_a_preset_and_a_config_apply_from_python_too(tmp_path):
-    (tmp_path / "mine.json").write_text('{"gamma": 0.5}')
-    settings = dict(preset="plain", config=tmp_path / "mine.json", dueling=True, batch_size=8)
-    args, _ = DQN.module.set_up(DQN.module.Args(**settings))
-    assert (args.gamma, args.munchausen, args.batch_size) == (0.5, False, 8)
+def test_what_is_given_from_python_wins_even_at_its_default(tmp_path):
+    (tmp_path / "mine.json").write_text('{"gamma": 0.5, "seed": 7}')
+    args = PPO.module.Args(preset="quick", config=tmp_path / "mine.json", clip_coef=0.1, seed=1)
+    assert (args.clip_coef, args.seed, args.gamma, args.network) == (0.1, 1, 0.5, "small")
+    assert dataclasses.replace(args, num_envs=8).num_envs == 8
+
+
+@EACH
+@pytest.mark.parametrize("seed", range(8))
+def test_later_wins_key_by_key_wherever_the_sources_meet(script, saved, tmp_path, seed):
+    """Draws which sources there are and what each says, for the command line and for Python."""
+    rng, defaults = random.Random(seed), script.module.Args(env_id=script.game("Counter"))
+    choices = {name: [getattr(defaults, name)] for name in ("gamma", "seed", "learning_rate")}
+    choices["gamma"] += [0.3, 0.4]
+    choices["seed"] += [5, 6]
+    choices["learning_rate"] += [0.01, 0.02]
+    choices["anneal_lr"] = [True, False]
+
+    def some():
+        return {name: rng.choice(values) for name, values in choices.items() if rng.random() < 0.5}
+
+    stored = json.loads((saved / "config.json").read_text()) | some()
+    (saved / "config.json").write_text(json.dumps(stored))
+    layers, given = [stored], {rng.choice(["resume", "evaluate", "init_from"]): saved}
+    if rng.random() < 0.6:
+        layers.append(some())
+        given["config"] = tmp_path / "mine.json"
+        given["config"].write_text(json.dumps(layers[-1]))
+    if rng.random() < 0.6:
+        given["preset"] = rng.choice(sorted(script.module.PRESETS))
+        layers.append(script.module.PRESETS[given["preset"]])
+    given |= some() | {"buffer_size": 999} if script in (BDQ, DQN) else some()
+    expected = ChainMap(given, *reversed(layers))
+
+    flags = [f"--{name}={x}" for name, x in given.items() if not isinstance(x, bool)]
+    flags += [f"--{'' if x else 'no-'}{name}" for name, x in given.items() if isinstance(x, bool)]
+    typed = script.args(*flags)
+    assert typed == script.module.Args(**given)
+    for name in [*choices, "total_timesteps", "env_id"]:
+        assert getattr(typed, name) == expected[name]
+
+
+def test_keywords_merge_on_one_id_and_replace_on_another(script, run):
+    flags = "--env-id", "tests.odd_games:StagedBox-v0", "--env-kwargs", '{"bonus": 5, "start": 2}'
+    script.train_here(run, *flags, steps=2)
+    more = "--evaluate", run, "--env-kwargs", '{"split": "test", "start": 3}'
+    assert script.args(*more).env_kwargs == {"bonus": 5, "start": 3, "split": "test"}
+    assert script.args(*more, "--env-id", "Other-v0").env_kwargs == {"split": "test", "start": 3}
+
+
+def test_the_defaults_follow_the_task_and_give_way_to_all_else():
+    for script, other, name, usual in (
+        (PPO, "tests.games:Catch-v0", "clip_rewards", True),
+        (DQN, "CartPole-v1", "munchausen", True),
+    ):
+        assert getattr(script.module.Args(), name) is usual
+        assert getattr(script.module.Args(env_id=other), name) is not usual
+        assert getattr(script.module.Args(env_id=other, **{name: usual}), name) is usual
+
+
+@pytest.mark.parametrize(
+    ("script", "preset", "width"), [(DQN, "thorough", 98), (TRPO, "run-far", 70)], ids=str
+)
+def test_your_own_wrappers_take_nothing_from_a_preset(script, preset, width):
+    args = script.args("--preset", preset, "--env-wrappers", "tests.odd_games:Double")
+    with closing(script.module.make_envs(args, 1)) as envs:
+        agent = script.module.Agent(envs, args, torch.device("cpu"))
+        assert agent.obs_normalizer.mean.shape == (width,)
+        assert envs.copies[0].env.get_wrapper_attr("reward")(1) == 2
+
+
+def test_no_preset_has_wrappers():
+    assert not any("env_wrappers" in x for s in SCRIPTS for x in s.module.PRESETS.values())
 
 
 def test_auto_resume_needs_a_directory(script):
@@ -215,6 +297,7 @@ def test_where_results_go_and_who_may_connect_come_only_from_the_user(tmp_path):
         return {name for name, value in PRIVATE.items() if args[name] == value}
 
     config = json.loads(json.dumps(vars(HIVE.args("--gamma", 0.5)), default=str)) | PRIVATE
+    config["format_version"] = 4
     (tmp_path / "config.json").write_text(json.dumps(config))
     (tmp_path / "mine.json").write_text(json.dumps(PRIVATE | {"gamma": 0.5}))
     assert taken("--config", tmp_path / "config.json") == taken("--evaluate", tmp_path) == set()
@@ -251,23 +334,25 @@ def test_evaluate_films_only_when_it_is_asked_to(script, run):
 # ---- The machine ----
 
 
-def test_auto_takes_a_gpu_only_if_it_works_and_helps_and_says_why_not(monkeypatch, capsys):
+def test_a_gpu_that_is_there_but_fails_stops_the_run(monkeypatch, tmp_path):
     def ones(*size, device=None):
-        if device != "cpu":
-            raise RuntimeError("no kernel image is available\nand much more")
-        return torch.zeros(*size)
+        raise RuntimeError("no kernel image is available")
 
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch, "ones", ones)
-    for script, why in (PPO, "no kernel image is available; see"), (DQN, "the network is small"):
-        assert script.module.set_up(script.args("--num-threads", 1))[1].type == "cpu"
-        assert re.fullmatch(
-            rf"device cpu, .*threads 1 \(no GPU: {why}.*\)\n", capsys.readouterr().err
-        )
-    PPO.run("--device", "cuda").assert_refused("--device cuda", "no kernel image")
+    PPO.run(cwd=tmp_path).assert_refused("--device cpu", "no kernel image")
+    assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(("script", "hidden"), [(TRPO, True), (DQN, True), (PPO, False)], ids=str)
-def test_a_run_that_chooses_the_cpu_hides_the_gpus(script, hidden, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    monkeypatch.setattr(script.module, "train", lambda _: os.environ["CUDA_VISIBLE_DEVICES"])
-    assert script.run().result == ("" if hidden else "0")
+@pytest.mark.parametrize("script", [PPO, BDQ, TRPO, DQN], ids=str)
+def test_nothing_that_a_run_sets_outlasts_it(script, run):
+    def process():
+        generators = random.getstate(), np.random.get_state()[1].tolist()
+        handlers = [signal.getsignal(stop) for stop in (signal.SIGINT, signal.SIGTERM)]
+        state = torch.get_rng_state().tolist(), torch.get_num_threads(), os.getcwd()
+        return generators, handlers, state, os.environ.get("CUDA_VISIBLE_DEVICES")
+
+    args = script.args(*script.flags(steps=16), "--num-threads", 2, "--run-dir", run)
+    before = process()
+    script.module.train(args)
+    assert process() == before

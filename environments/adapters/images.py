@@ -60,11 +60,18 @@ def as_frames(env: Env) -> Env:
     is_image = isinstance(screen, spaces.Box | spaces.MultiBinary) and len(screen.shape) in (2, 3)
     if not is_image or options_of(env.action_space) is None or has_mask(env):
         raise unsuitable(env, "images (a Box with 2 or 3 axes) and discrete actions with no mask")
-    return Frames(Buttons(env))
+    return Buttons(env) if is_stacked(env) else Frames(Buttons(env))
+
+
+def is_stacked(env: Env) -> bool:
+    """A layer that sets `is_stacked` gives (planes, height, width), ready for the network."""
+    return env.has_wrapper_attr("is_stacked") and bool(env.get_wrapper_attr("is_stacked"))
 
 
 def stack_frames(env: Env, padding: str) -> Env:
     """The planes of the last frames, oldest first."""
+    if is_stacked(env):
+        return env
     assert env.observation_space.shape
     planes, height, width = env.observation_space.shape
     env = wrappers.FrameStackObservation(env, STACK, padding_type=padding)

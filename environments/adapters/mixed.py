@@ -1,5 +1,7 @@
 """Observations that are not just an image, for the learners that need one."""
 
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -8,6 +10,7 @@ from gymnasium import spaces
 
 from environments.adapters.base import Array, Env
 from environments.adapters.images import as_frames, stack_frames
+from environments.adapters.making import make
 from environments.adapters.masks import has_mask
 from environments.adapters.observations import flatten
 from environments.adapters.refusals import MAX_GRID
@@ -49,6 +52,14 @@ class OnlyImage(gym.ObservationWrapper[Array, Any, Any]):
         return observation[self.key]
 
 
+class MixedBox(spaces.Box):
+    """Rows that hold a stack of frames of `image_shape`, and then other numbers."""
+
+    def __init__(self, image_shape: tuple[int, ...], numbers: int, dtype: Any) -> None:
+        super().__init__(-np.inf, np.inf, (math.prod(image_shape) + numbers,), dtype)
+        self.image_shape = image_shape
+
+
 class ImageAndVector(gym.ObservationWrapper[Array, Any, Array]):
     """A `Dict` as one vector: the image's stack of frames, of `image_shape`, and then the rest.
 
@@ -71,9 +82,23 @@ class ImageAndVector(gym.ObservationWrapper[Array, Any, Array]):
                 "its observation has no numbers beside the image; use ppo_atari.py"
             )
         self.image_shape = self.env.observation_space.shape
-        size = spaces.flatdim(self.env.observation_space) + spaces.flatdim(self.rest)
-        self.observation_space = spaces.Box(-np.inf, np.inf, (size,))
+        assert self.image_shape
+        dtypes = [part.dtype for part in self.rest.values() if isinstance(part, spaces.Box)]
+        self.dtype = np.result_type(np.float32, *dtypes).type  # float64 where digits would be lost
+        self.observation_space = MixedBox(self.image_shape, spaces.flatdim(self.rest), self.dtype)
 
     def observation(self, observation: Array) -> Array:
         rest = spaces.flatten(self.rest, self.image.others)
-        return np.concatenate([observation, np.asarray(rest)], axis=None, dtype=np.float32)
+        return np.concatenate([observation, np.asarray(rest)], axis=None, dtype=self.dtype)
+
+
+def make_mixed_game(
+    env_id: str,
+    keywords: Mapping[str, Any],
+    wrapper_names: Sequence[str],
+    sticky_actions: float = 0.0,
+    video: bool = False,
+) -> Env:
+    """One copy of a game whose observation is a `Dict` of an image and numbers."""
+    env = make(env_id, keywords, wrapper_names, "rgb_array" if video else None)
+    return ImageAndVector(env, sticky_actions)
