@@ -251,7 +251,7 @@ def test_loading_leaves_no_trace_and_changed_spaces_are_refused(plainrl, monkeyp
         action()
         return torch.rand(1), np.random.rand(), random.random(), torch.get_num_threads()
 
-    monkeypatch.delenv("PYTEST_CURRENT_TEST")  # under which tyro draws random numbers
+    monkeypatch.delitem(sys.modules, "pytest")  # under which tyro draws random numbers
     torch.set_num_threads(3)
     try:
         assert after(lambda: None) == after(lambda: load_policy("run"))
@@ -363,15 +363,19 @@ def test_a_shipped_agent_is_exported(plainrl, name):
     assert str(env.action_space) == metadata("agent.onnx")["action_space"]
 
 
-def test_a_run_of_the_first_release_loads_and_mistakes_get_one_line(plainrl):
+def test_a_run_of_the_first_release_loads(plainrl):
     unpack(1, DQN)
     policy = load_policy("run")
     assert [policy(state) for state in np.eye(3)] == [0, 1, 0]  # it has learned Match
 
-    config = json.loads(Path("run/config.json").read_text())
-    Path("run/config.json").write_text(json.dumps(config | {"exp_name": "renamed"}))
+
+def test_a_run_with_no_script_needs_one_and_mistakes_get_one_line(plainrl):
+    DQN.train_here("run", "--exp-name", "renamed", steps=16)
+    plainrl.capsys.readouterr()
+    Path("run/script.py").unlink()
     plainrl.refuses("export", "run", saying="--script")
-    assert load_policy("run", ROOT / "dqn_factory.py")(np.eye(3)[1]) == 1
+    policy = load_policy("run", ROOT / "dqn_factory.py")
+    assert policy.action_space.contains(policy(policy.make_env().reset()[0]))
     plainrl.refuses("export", "run", "--script", "idea.py", saying="no set_up")
     plainrl.refuses("export", "run", "--script", ROOT / "ppo_atari.py", saying="unknown setting")
     script = "--script", ROOT / "dqn_factory.py"

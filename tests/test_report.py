@@ -243,8 +243,8 @@ def test_free_text_tells_groups_apart_and_is_shown_only_if_asked_for(plainrl, se
         f"text({setting})={n}" for n in "123"
     ]
     for words in (f"text({setting})=3", "hunter3"):
-        output = plainrl("report", "runs", "--baseline", words, "--label", words, "third")
-        assert table_rows(output)[0][::6] == ["third", "3"]
+        first, *_ = table_rows(plainrl("report", "runs", "--baseline", words))
+        assert first[-2:] == ["baseline", "3"]
     assert all("hunter3" in text for text in outputs("--show-text"))
 
 
