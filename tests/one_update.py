@@ -13,7 +13,7 @@ import trpo_mpi as trpo
 rank, ranks = trpo.world().rank, trpo.world().size
 
 
-def collect(envs, obs, agent, rollout):
+def collect(envs, obs, agent, rollout, args):
     rng = np.random.default_rng(0)
     for name, own in vars(rollout).items():
         noise = rng.normal(size=(32, 4, *own.shape[2:])).T + np.arange(4)[:, None] / 4

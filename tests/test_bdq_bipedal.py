@@ -4,10 +4,10 @@ import math
 import os
 import signal
 import sys
-from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
+import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
@@ -16,12 +16,13 @@ from gymnasium import spaces
 
 import bdq_bipedal as bdq
 from bdq_bipedal import Args
-from environments.adapters import Outcome
 from tests.games import with_spaces
 from tests.scripts import BDQ, all_ended, checkpoint, curve, same, saved_step, wait_for
 
 CPU = torch.device("cpu")
 SMALL = Args(
+    normalize_obs=False,
+    normalize_rewards=False,
     trunk_sizes=(32,),
     value_size=16,
     advantage_size=16,
@@ -49,13 +50,16 @@ def make_agent(args):
     return bdq.Agent(bdq.make_envs(args, 1), args, CPU)
 
 
+def add(replay, number):
+    replay.add([[number]], [[0, 1]], [number], [[number + 1]], [False], [False])
+
+
 def filled_replay(count, **settings):
     """Transition i has reward i."""
-    replay = bdq.Replay(
-        SimpleNamespace(obs_shape=(1,), choices=[2, 2]), replace(SMALL, num_envs=1, **settings)
-    )
+    envs = SimpleNamespace(obs_shape=(1,), obs_dtype="f", action_shape=(2,), num_envs=1)
+    replay = bdq.Replay(envs, replace(SMALL, **settings), {})
     for i in range(count):
-        replay.add([[i]], [[0, 1]], [i], [[i + 1]], [0.5])
+        add(replay, i)
     return replay
 
 
@@ -87,18 +91,30 @@ def test_the_loss_is_the_weighted_mean_over_branches():
     assert loss.item() == (0.25 + 0.5 * 6.25) / 2
 
 
-def test_an_n_step_return_stops_at_the_end_of_its_episode():
-    # Four environments: no end, terminal at the second step, out of time at the first, at the last.
-    terminated = np.array([[0, 0, 0, 0], [0, 1, 0, 0], [0, 0, 1, 0]], dtype=bool)
-    ended = terminated | np.array([[0, 0, 1, 0], [0, 0, 0, 0], [0, 0, 0, 1]], dtype=bool)
-    steps = [
-        bdq.Step(None, None, np.full(4, 8.0), np.full((4, 1), t + 1), terminated[t], ended[t])
-        for t in range(3)
-    ]
-    rewards, next_obs, discounts = bdq.n_step_return(steps, 0.5)
-    assert rewards.tolist() == [14, 12, 8, 14]
-    assert next_obs.ravel().tolist() == [3, 2, 1, 3]
-    assert discounts.tolist() == [0.125, 0, 0.5, 0.125]
+@pytest.mark.parametrize(
+    ("space", "bins", "expected"),
+    [
+        (
+            spaces.Box(np.float32([-1, 2]), np.float32([1, 10])),
+            [[0, 4], [1, 3], [4, 0]],
+            [[-1, 10], [-0.5, 8], [1, 2]],
+        ),
+        (spaces.Box(-2, 2, (2,), np.int64), [[0, 4], [1, 2]], [[-2, 2], [-1, 0]]),
+        (spaces.MultiDiscrete([2, 7], start=[5, -3]), [[0, 6], [1, 0]], [[5, 3], [6, -3]]),
+        (spaces.MultiBinary(3), [[0, 1, 1]], [[0, 1, 1]]),
+    ],
+    ids=["box", "whole numbers", "choices", "switches"],
+)
+def test_each_bin_stands_for_its_action_by_hand(space, bins, expected):
+    agent = make_agent(replace(SMALL, env_id=with_spaces("Levers", VECTOR, space), bins=5))
+    assert agent.actions_of(np.array(bins)).tolist() == expected
+
+
+def test_the_greedy_action_is_never_an_unused_bin():
+    dials = spaces.MultiDiscrete([2, 4], start=[5, 0])
+    agent = make_agent(replace(SMALL, env_id=with_spaces("Levers", VECTOR, dials)))
+    agent.advantage_bias.data[:] = 100 * torch.arange(4)
+    assert agent.bins.tolist() == [2, 4] and agent.act(np.zeros((1, 3))).tolist() == [[6, 3]]
 
 
 def test_the_batched_heads_equal_a_loop():
@@ -122,9 +138,10 @@ def test_rescaling_divides_only_the_trunk_s_gradient():
 
 
 def test_bfloat16_gives_float32_q_values_and_near_gradients():
-    agent, obs, gradients = make_agent(Args()), torch.randn(64, 24), []
-    for agent.mixed in (False, True):
-        q = agent(obs)
+    agent, obs, gradients = make_agent(Args(precision="bfloat16")), torch.randn(64, 24), []
+    agent.obs_normalizer.update(obs)
+    for exact in (True, False):
+        q = agent(obs, exact)
         assert q.dtype == torch.float32
         parts = torch.autograd.grad(q.square().mean(), list(agent.parameters()))
         gradients.append(torch.cat([part.flatten() for part in parts]))
@@ -135,11 +152,12 @@ def test_bfloat16_gives_float32_q_values_and_near_gradients():
 @pytest.mark.parametrize("joint", [False, True])
 def test_an_update_values_with_the_target_clips_and_sets_priorities(rng, joint):
     args = replace(SMALL, prioritized_replay=True, priority_alpha=1, max_grad_norm=0.01)
-    args = replace(args, joint_loss=joint)
+    args = replace(args, joint_loss=joint, gamma=0.5, normalize_rewards=True)
     agent, target = make_agent(args), make_agent(args)
-    replay = bdq.Replay(bdq.make_envs(args, 1), args)
+    replay = bdq.Replay(bdq.make_envs(args, 1), args, {})
     obs, next_obs = torch.randn(2, 1, 24)
-    replay.add(obs, [[0, 1, 2, 3]], [1.0], next_obs, [0.5])
+    replay.add(obs, [[0, 1, 2, 3]], [300.0], next_obs, [False], [False])
+    bdq.update_normalizers(agent, replay)  # which makes that reward 1
     next_value = target(next_obs)[0, range(4), agent(next_obs)[0].argmax(1)].mean()
     errors = agent(obs)[0].diagonal() - (1 + 0.5 * next_value)
     errors = errors.mean() if joint else errors
@@ -170,14 +188,9 @@ def test_exploration_has_the_stated_spread(rng):
 # ---- Replay ----
 
 
-def test_the_ring_keeps_the_newest_and_samples_only_filled_slots(rng):
+def test_only_filled_slots_are_sampled(rng):
     replay = filled_replay(5, buffer_size=40)
     assert set(np.concatenate([replay.sample(32, 1, rng)[0] for _ in range(9)])) == set(range(5))
-    obs, actions, rewards, next_obs, discounts = filled_replay(45, buffer_size=40).batch(
-        np.arange(40), CPU
-    )
-    assert sorted(rewards.tolist()) == list(range(5, 45)) and (discounts == 0.5).all()
-    assert same(obs[:, 0], rewards) and same(next_obs, obs + 1) and actions[0].tolist() == [0, 1]
 
 
 def test_sampling_frequencies_and_weights_follow_the_priorities(rng):
@@ -189,7 +202,7 @@ def test_sampling_frequencies_and_weights_follow_the_priorities(rng):
     assert np.bincount(slots) / len(slots) == pytest.approx(chances, abs=0.01)
     formula = (3 * chances) ** -0.4
     assert weights == pytest.approx((formula / formula.max())[slots], rel=1e-4)
-    replay.add([[0]], [[0, 0]], [0], [[0]], [0])
+    add(replay, 0)
     assert replay.tree.leaves[3] == pytest.approx(3)  # a new transition gets the highest
 
 
@@ -211,11 +224,11 @@ def test_a_restored_replay_samples_the_same():
     replay.prioritize(np.arange(40), 5 * torch.randn(40, 2), 0.6)
     restored.load_state_dict(replay.state_dict())
     for each in (replay, restored):
-        each.add([[7]], [[1, 1]], [7], [[7]], [0])
+        add(each, 7)
     assert np.array_equal(
         *(each.sample(32, 0.5, np.random.default_rng(1)) for each in (replay, restored))
     )
-    assert np.array_equal(replay.rows, restored.rows)
+    assert np.array_equal(replay.obs, restored.obs) and replay.obs.min() == 7
     with pytest.raises(ValueError, match="--buffer-size"):
         filled_replay(0, buffer_size=45).load_state_dict(replay.state_dict())
 
@@ -266,9 +279,9 @@ def test_the_best_action_is_found_in_every_dimension(tmp_path, actions, best, se
 def test_the_best_policy_is_kept_across_a_resume_and_played_at_the_end(tmp_path, monkeypatch):
     scores, played = iter([1, 5, 2, 0, 3, 0, 0]), []
 
-    def evaluate(agent, envs, args, directory=None, purpose="evaluation"):
+    def evaluate(agent, envs, args, purpose="evaluation"):
         played.append((purpose, {name: x.clone() for name, x in agent.state_dict().items()}))
-        return [Outcome(next(scores), 1, False)]
+        return [bdq.Episode(next(scores), 1, True, {})]
 
     monkeypatch.setattr(bdq, "evaluate", evaluate)
     args = replace(SMALL, env_id=BDQ.game("Match"), eval_frequency=100, total_timesteps=300)
@@ -294,35 +307,96 @@ def test_a_best_policy_that_was_scored_in_another_way_must_compete_again(tmp_pat
     assert checkpoint(tmp_path, "best.pt")["recent_returns"] == [5]
 
 
-@pytest.mark.parametrize("stop", ["max-minutes", "signal"])
-def test_the_last_policy_competes_however_training_ends(tmp_path, monkeypatch, stop):
+class Allowance(gym.Wrapper):
+    """Pays what is left of an allowance, which falls by 1 in each episode and is its state."""
+
+    left = 1000
+
+    def reset(self, **options):
+        self.left -= 1
+        return self.env.reset(**options)
+
+    def step(self, action):
+        obs, _, _, _, info = self.env.step(action)
+        return obs, float(self.left), True, False, info
+
+    def state_dict(self):
+        return {"left": self.left}
+
+    def load_state_dict(self, state):
+        self.left = state["left"]
+
+
+ALLOWANCE = "--env-wrappers", f"{__name__}:Allowance"
+
+
+@pytest.mark.parametrize("num_envs", [1, 2])
+def test_a_better_best_policy_plays_under_its_own_wrapper_state_and_stays(tmp_path, num_envs):
+    flags = *ALLOWANCE, "--num-envs", num_envs, "--eval-episodes", 1, "--eval-frequency", 16
+    first = BDQ.train_here(tmp_path, *flags, steps=32)
+    best = (tmp_path / "best.pt").read_bytes()
+    # On other terms it must play again. Under today's allowance that would be a draw, at best.
+    second = BDQ.train_here(tmp_path, *flags, "--eval-max-steps", 9, steps=64)
+    assert (tmp_path / "best.pt").read_bytes() == best
+    scores = curve(tmp_path, "eval/periodic_return")[1]
+    assert len(scores) == 4 and (np.diff(scores) <= -16 / num_envs).all()
+    assert first["eval_return_mean"] == second["eval_return_mean"] == scores[0]
+    last = BDQ.run("--evaluate", tmp_path, "--eval-policy", "last").result["eval_return_mean"]
+    assert last == pytest.approx(scores[-1], abs=1)
+
+
+def test_no_checkpoint_holds_the_text_of_a_keyword(tmp_path):
+    keywords = '{"api_key": "swordfish", "server": {"name": "swordfish"}}'
+    flags = "--env-id", "tests.odd_games:OnlineBox-v0", "--env-kwargs", keywords
+    BDQ.train_here(tmp_path, *flags, *ALLOWANCE, steps=32)
+    for name in "best.pt", "checkpoint.pt":
+        assert b"swordfish" not in (tmp_path / name).read_bytes()
+    assert b"swordfish" in (tmp_path / "config.json").read_bytes()
+
+
+def test_after_a_worker_dies_no_weights_are_saved_without_their_wrapper_state(tmp_path):
+    run, grave = tmp_path / "run", {"GAME_GRAVE": str(tmp_path / "grave")}
+    flags = "--env-id", "tests.odd_games:MortalBox-v0", "--async-envs", "--eval-frequency", 32
+    flags += "--env-wrappers", "gymnasium.wrappers:NormalizeObservation"
+    process = BDQ.train(run, *flags, steps=1000, env=grave, launcher=[sys.executable])
+    assert process.status == 1 and "has died" in process.stderr
+    args = BDQ.args("--evaluate", run)
+    for name in "checkpoint.pt", "best.pt":
+        saved, envs = checkpoint(run, name), bdq.make_envs(args, 1, evaluation=True)
+        envs.load_state_dict(saved["envs"])
+        seen = envs.copies[0].env.get_wrapper_attr("obs_rms").count
+        assert seen > saved["global_step"] / 2  # by the first of two copies
+    assert saved["global_step"] > 0
+
+
+def test_the_last_policy_competes_when_time_runs_out(tmp_path, monkeypatch):
     def advance_and_stop(run, *arguments):
         advance(run, *arguments)
         if run.step == 4:  # a poor best, which no later period replaces
-            run.parts["agent"].advantage_bias.data[..., 0] = 1
-            assert bdq.keep_if_best(run.parts["agent"], run.parts["envs"], run, args) == -2
+            agent, envs = run.parts()["agent"], run.parts()["envs"]
+            agent.advantage_bias.data[..., 0] = 1
+            trial = bdq.make_envs(args, 1, evaluation=True)
+            assert bdq.keep_if_best(agent, envs, trial, run, args) == -2
         if run.step == 600:
-            run.signal = 15 * (stop == "signal")
             run.started -= 3600
 
     advance = bdq.Run.advance
     monkeypatch.setattr(bdq.Run, "advance", advance_and_stop)
     args = replace(SMALL, env_id=lever_game(1), bins=2, gamma=0, max_minutes=60)
-    with pytest.raises(SystemExit) if stop == "signal" else nullcontext():
-        bdq.train(replace(args, run_dir=str(tmp_path)))
+    assert not bdq.train(replace(args, run_dir=tmp_path))["finished"]
     assert BDQ.run("--evaluate", tmp_path).result["eval_return_mean"] == 0
 
 
 def test_the_reward_floor_is_seen_by_the_learner_only(tmp_path):
     BDQ.train_here(tmp_path, "--min-reward", -0.25, game="Fork")
-    assert set(checkpoint(tmp_path)["replay"]["rows"][:, 4].tolist()) == {-0.25, 0, 1}
+    assert set(checkpoint(tmp_path)["replay"]["rewards"].tolist()) == {-0.25, 0, 1}
     assert set(curve(tmp_path, "charts/episodic_return")[1]) == {-1, 0, 1}
 
 
 def test_the_reward_floor_grows_by_the_same_factor_at_each_step(tmp_path):
     flags = "--min-reward", -0.125, "--min-reward-growth", 16, "--n-step", 1
     BDQ.train_here(tmp_path, *flags, game="Fork")
-    rewards = checkpoint(tmp_path)["replay"]["rows"][:, 4].tolist()
+    rewards = checkpoint(tmp_path)["replay"]["rewards"].tolist()
     # 64 steps, two at a time. The floor doubles every 16, and passes the game's -1 at 48.
     losses = {i // 2 * 2: reward for i, reward in enumerate(rewards) if reward < 0}
     assert min(losses) < 32 and max(losses) > 48

@@ -1,8 +1,9 @@
-"""dqn_factory.py: each term of the loss, the replay, the schedules, and probes."""
+"""dqn_factory.py: each term of the loss, the batches, the schedules, and probes."""
 
 import itertools
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,6 +17,8 @@ from tests.scripts import DQN, checkpoint, curve, same
 CPU = torch.device("cpu")
 PLAIN = Args(**dqn.PRESETS["plain"], gamma=0.5)
 SMALL = Args(
+    normalize_obs=False,
+    normalize_rewards=False,
     trunk_sizes=(32,),
     batch_size=32,
     buffer_size=500,
@@ -34,13 +37,19 @@ def loss_by_hand(args, agents=1, alive=1.0):
     """Networks are tables over the states 0 (now) and 1 (next). Action 1 is taken, for reward 1."""
 
     def table(now, following):
-        return lambda obs: torch.tensor([now, following])[obs.long()[..., 0]]
+        def network(obs):
+            return torch.tensor([now, following])[obs.long()[..., 0]]
+
+        network.inputs, network.reward_normalizer = nn.Identity(), None
+        return network
 
     def curiosity(obs, actions, next_obs):
         return torch.tensor(10.0), torch.full((1, agents), 20.0)
 
     obs, actions = torch.zeros(1, agents, 1), torch.ones(1, agents, dtype=torch.long)
-    batch = Batch(obs, actions, torch.ones(1, 1), obs + 1, torch.full((1, 1), alive))
+    batch = Batch(
+        obs, actions, None, torch.ones(1, 1), obs + 1, torch.full((1, 1), args.gamma * alive)
+    )
     agent, target = table([0.0, 5], [0, LOG3]), table([LOG3, 0], [4 + LOG3, 4])
     return dqn.dqn_loss(agent, target, curiosity, batch, args)["loss"].item()
 
@@ -51,11 +60,11 @@ def networks(args):
 
 
 def played(args, steps, epsilon=1.0):
-    envs, agent, *_ = networks(args)
-    replay, rng = dqn.Replay(envs, args), np.random.default_rng(0)
-    obs, _ = envs.reset(seed=[0])
+    envs = dqn.make_envs(args, args.num_envs)
+    agent, replay = dqn.Agent(envs, args, CPU), dqn.Replay(envs, args, {})
+    obs, rng = envs.reset(seed=list(range(args.num_envs)))[0], np.random.default_rng(0)
     for _ in range(steps):
-        obs, _ = dqn.collect(envs, obs, agent, replay, epsilon, rng, args)
+        obs, _ = dqn.collect(envs, obs, agent, replay, epsilon, rng)
     return replay, agent, rng
 
 
@@ -126,6 +135,40 @@ def test_the_curiosity_module_by_hand():
     assert forward_error.item() == 0.5 * (2**2 + 1**2)
 
 
+@pytest.mark.filterwarnings("ignore:.*share an object")
+def test_curiosity_gets_states_one_step_apart_while_the_target_looks_three_ahead():
+    args = replace(SMALL, env_id="tests.odd_games:OdometerDiscrete-v0", n_step=3, num_envs=2)
+    replay, agent, rng = played(args, 20)
+    shown = {}
+
+    def curiosity(obs, actions, next_obs):
+        shown["steps"] = set(zip(obs[:, 0, 0].tolist(), next_obs[:, 0, 0].tolist(), strict=True))
+        return torch.zeros(()), torch.zeros(actions.shape)
+
+    def target(obs):
+        shown["target"] = set(obs[:, 0, 0].tolist())
+        return agent(obs)
+
+    args = replace(args, munchausen=False, batch_size=200)
+    dqn.dqn_loss(agent, target, curiosity, replay.sample(args, rng, CPU), args)
+    assert shown == {"steps": {(0, 1), (1, 2), (2, 3), (3, 4)}, "target": {3, 4}}
+
+
+def test_the_whole_loss_is_the_same_in_any_units():
+    args = replace(SMALL, normalize_obs=True, normalize_rewards=True, n_step=3, num_agents=2)
+    losses = []
+    for unit, offset in (1, 0), (1024, 4096):
+        torch.manual_seed(0)
+        replay, agent, rng = played(args, 300)
+        replay.rewards *= unit
+        for obs in replay.obs, replay.next_obs:
+            obs[:] = unit * obs + offset
+        dqn.update_normalizers(agent, replay)
+        batch = replay.sample(args, rng, CPU)
+        losses.append(dqn.dqn_loss(agent, agent, networks(args)[3], batch, args))
+    torch.testing.assert_close(*losses, atol=1e-4, rtol=1e-4)
+
+
 def test_vdn_sums_the_team_and_independent_agents_each_get_the_team_reward():
     args = replace(PLAIN, munchausen=True, munchausen_tau=1, reg_weight=0.1)
     each = 5 + 0.9 - 0.5 * (4 + math.log(4))
@@ -187,37 +230,12 @@ def test_an_update_equals_plain_clipping_and_adamw():
 def test_combined_replay_holds_the_newest_up_to_a_quarter(fresh, forced):
     replay, _, rng = played(SMALL, 0)
     for i in range(502):  # round the ring's end
-        replay.add((np.zeros(98), [0], i, np.zeros(98), True), False, 1)
+        replay.add([0], [0], [i], [0], [False], [False])
     replay.fresh, newest = fresh, set(range(502 - forced, 502))
     batches = [set(replay.sample(SMALL, rng, CPU).rewards.ravel().tolist()) for _ in range(20)]
     assert set.intersection(*batches) == newest and min(set.union(*batches)) >= 2
     uniform = replay.sample(replace(SMALL, combined_replay=False), rng, CPU)
     assert not newest <= set(uniform.rewards.ravel().tolist())
-
-
-@pytest.mark.parametrize(("alive", "last_discounts"), [(0, [0, 0, 0]), (1, [0.25, 0.5, 1])])
-def test_a_row_grows_to_n_steps_but_not_past_its_episode(alive, last_discounts):
-    args = replace(SMALL, n_step=3, buffer_size=6, batch_size=6)
-    replay = played(args, 0)[0]
-    replay.added = 4  # round the ring's end
-    for t, reward in enumerate([8, 16, 32, 64, 1, 2]):
-        ended = t == 3
-        replay.add(
-            (np.full(98, t), [t], reward, np.full(98, t + 1), alive or not ended), ended, 0.5
-        )
-    obs, actions, rewards, next_obs, discounts = np.roll(replay.rows, 2, 0).T[[0, 98, 99, 100, -1]]
-    assert obs.tolist() == actions.tolist() == [0, 1, 2, 3, 4, 5]
-    assert rewards.tolist() == [8 + 8 + 8, 16 + 16 + 16, 32 + 32, 64, 1 + 1, 2]
-    assert next_obs.tolist() == [3, 4, 4, 4, 6, 6]
-    assert discounts.tolist() == [0.25, *last_discounts, 0.5, 1]
-
-
-def test_a_replay_shorter_than_n_steps_counts_each_reward_once():
-    args = replace(
-        SMALL, env_id=DQN.game("Counter"), n_step=9, gamma=1, buffer_size=2, batch_size=2
-    )
-    replay = played(args, 3)[0]
-    assert sorted(replay.rows[:, sum(replay.widths[:2])].tolist()) == [2.5, 5]
 
 
 def test_only_filled_slots_are_sampled_and_rewards_are_the_world_s_own():
@@ -227,8 +245,7 @@ def test_only_filled_slots_are_sampled_and_rewards_are_the_world_s_own():
 
 def test_each_agent_explores_by_itself():
     replay, agent, _ = played(replace(SMALL, num_agents=2, buffer_size=2000), 2000, epsilon=0.5)
-    obs, actions = replay.rows[:, : 2 * 149], replay.rows[:, 2 * 149 :][:, :2]
-    strayed = actions != agent.act(obs.reshape(2000, 2, 149)).numpy()
+    strayed = replay.actions != agent.act(replay.obs).numpy()
     assert strayed.mean(0) == pytest.approx([4 / 9] * 2, abs=0.04)
     assert strayed.all(1).mean() == pytest.approx((4 / 9) ** 2, abs=0.04)
 
@@ -267,12 +284,54 @@ def test_updates_are_counted_in_steps_or_episodes(tmp_path, unit, updates):
     assert checkpoint(tmp_path)["optimizer"]["state"][0]["step"] == 2 * updates
 
 
+@pytest.mark.parametrize("stride", [1, 3, 7, 20])
+@pytest.mark.parametrize("frequency", [1, 4, 16])
+def test_the_updates_that_are_due_equal_those_of_one_step_at_a_time(stride, frequency):
+    args = replace(SMALL, learning_starts=10, train_frequency=frequency)
+    for before in range(0, 100, stride):
+        steps = range(before + 1, before + stride + 1)
+        expected = sum(step > 10 and step % frequency == 0 for step in steps)
+        assert dqn.updates_due(before, before + stride, 0, None, args) == expected
+
+
+def test_episodes_that_end_together_each_count_towards_an_update():
+    args = replace(SMALL, learning_starts=10, train_frequency=2, train_frequency_unit="episodes")
+    replay = SimpleNamespace(episodes=8)
+    assert [dqn.updates_due(20, 30, ended, replay, args) for ended in range(6)] == [
+        0,
+        1,
+        1,
+        2,
+        2,
+        3,
+    ]
+    assert dqn.updates_due(0, 10, 5, replay, args) == 0
+
+
+@pytest.mark.parametrize("num_envs", [1, 7, 20])
+def test_updates_and_target_moves_are_exact_for_any_number_of_environments(tmp_path, num_envs):
+    def trained(name, period):
+        flags = "--num-envs", num_envs, "--train-frequency", 8, "--tau", 1, "--buffer-size", 140
+        DQN.train_here(tmp_path / name, *flags, "--target-network-frequency", period, steps=140)
+        return checkpoint(tmp_path / name)
+
+    stale, fresh = trained("stale", 141), trained("fresh", 137)
+    assert fresh["optimizer"]["state"][0]["step"] == 140 // 8 - 1
+    assert same(fresh["target"], fresh["agent"]) and not same(stale["target"], stale["agent"])
+    assert len(fresh["replay"]["obs"]) == fresh["global_step"] == 140
+    episodes = curve(tmp_path / "fresh", "charts/episodic_return")[1]
+    assert episodes == [10] * num_envs * (140 // num_envs // 4)
+
+
 def test_the_target_starts_as_a_copy_and_moves_by_tau(tmp_path):
     for name, steps, period in (("start", 1, 64), ("early", 63, 64), ("moved", 64, 64)):
         DQN.train(tmp_path / name, "--target-network-frequency", period, steps=steps)
     start, early, moved = (checkpoint(tmp_path / name) for name in ("start", "early", "moved"))
     assert same(early["target"], start["agent"]) and not same(early["agent"], start["agent"])
-    expected = {k: 0.05 * start["agent"][k] + 0.95 * moved["agent"][k] for k in start["agent"]}
+    expected = dict(moved["agent"])  # the normalisers' statistics are copied whole
+    for name in expected:
+        if "normalizer" not in name:
+            expected[name] = 0.05 * start["agent"][name] + 0.95 * expected[name]
     torch.testing.assert_close(dict(moved["target"]), expected)
 
 
@@ -290,7 +349,8 @@ def test_a_time_limit_is_bootstrapped_from_the_true_last_observation(tmp_path):
 
 
 def test_all_switches_together_learn_the_right_action_and_log_no_bonus(tmp_path):
-    args = replace(SMALL, env_id=DQN.game("Match"), double_q=True, run_dir=str(tmp_path))
+    args = replace(SMALL, env_id=DQN.game("Match"), double_q=True, run_dir=tmp_path)
+    args = replace(args, normalize_obs=True, normalize_rewards=True)
     assert dqn.train(args)["eval_return_mean"] == 1
     assert set(curve(tmp_path, "charts/episodic_return")[1]) == {0, 1}
 
@@ -311,7 +371,8 @@ def test_the_world_s_settings_come_from_flags_and_configs(tmp_path):
     ("flags", "words"),
     [
         ("--env-id DirtFactory-v0 --level bad.txt", ["bad.txt, line 2, column 2"]),
-        ("--env-id DirtFactory-v0 --view-radius 0", ["--view-radius"]),
+        ("--env-id DirtFactory-v0 --view-radius 0", ["view_radius"]),
+        ("--env-id DirtFactory-v0 --num-agents 1e6", ["num_agents", "256"]),
         ("--env-id CartPole-v1 --num-agents 2", ["--num-agents", "only for"]),
         ("--batch-size 101", ["--batch-size", "--buffer-size"]),
     ],

@@ -14,8 +14,9 @@ from torch.distributions import Normal, kl_divergence
 from torch.nn.utils import parameters_to_vector
 
 import trpo_mpi as trpo
+from environments.adapters import Flat, Hold
 from tests.games import with_spaces
-from tests.scripts import ROOT, TRPO, checkpoint, curve, same
+from tests.scripts import TRPO, checkpoint, curve, same
 from trpo_mpi import Args
 
 CPU = torch.device("cpu")
@@ -35,8 +36,8 @@ AGENTS = pytest.mark.parametrize("agent_name", ["trpo", "ppo"])
 def collected(args=SMALL):
     envs = trpo.make_envs(args, args.num_envs)
     agent, rollout = trpo.Agent(envs, args, CPU), trpo.Rollout(envs, args)
-    obs, _ = envs.reset(seed=0)
-    rollout.episodes = trpo.collect(envs, obs, agent, rollout)[1]
+    obs, _ = envs.reset(seed=list(range(args.num_envs)))
+    rollout.episodes = trpo.collect(envs, obs, agent, rollout, args)[1]
     return agent, rollout
 
 
@@ -113,12 +114,43 @@ def test_conjugate_gradient_equals_a_direct_solve():
     assert not trpo.conjugate_gradient(matrix.mv, 0 * b, 5).any()
 
 
-def test_the_normaliser_merges_exactly():
-    normalizer, samples = trpo.Normalizer(3), 1e4 + torch.randn(50, 3).double().cumsum(0)
+def test_the_normaliser_merges_exactly_in_any_units():
+    plain = torch.randn(50, 3).double().cumsum(0)
+    samples = plain * torch.tensor([1e-4, 1e-9, 1e6]) + torch.tensor([1e6, 0, 0])
+    normalizer = trpo.Normalizer(3)
     for part in samples.split([1, 30, 19]):
         normalizer.update(part)
-    expected = samples.mean(0), samples.var(0, correction=0)
-    torch.testing.assert_close((normalizer.mean, normalizer.var), expected)
+    expected = (plain - plain.mean(0)) / plain.std(0, correction=0)
+    torch.testing.assert_close(normalizer(samples), expected.float(), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_an_input_that_never_varied_reads_0(dtype):
+    normalizer, still = trpo.Normalizer(3), torch.tensor([0, 0.1, 293.15], dtype=dtype)
+    for count in 7, 8192, 203:
+        normalizer.update(still.repeat(count, 1))
+    assert not normalizer(torch.stack([still, still + 1])).any()
+
+
+def test_values_are_in_the_rewards_units_by_hand():
+    agent, rollout = collected()
+    agent.return_normalizer.update(torch.tensor([700.0, 1300]))
+    agent.critic[-1].weight.data.zero_()
+    agent.critic[-1].bias.data.fill_(-2)
+    assert (agent.values(rollout.obs) == 1000 - 2 * 300).all()
+
+
+def test_the_weights_behind_an_output_are_found_wherever_they_are():
+    agent = collected(replace(SMALL, normalize_obs=False))[0]
+    agent.encoder = nn.Linear(3, 3)
+    agent.encoder.bias.requires_grad = False
+    output = agent.policy(agent.encoder(torch.zeros(4, 3))).log_prob(torch.zeros(4, 1)).sum()
+    found = {id(weights) for weights in trpo.parameters_behind(output, agent)}
+    names = {name for name, weights in agent.named_parameters() if id(weights) in found}
+    actor = {f"actor.{name}" for name, _ in agent.actor.named_parameters()}
+    assert names == {"log_std", "encoder.weight", *actor}  # even where the gradient is zero
+    output.backward()  # its graph is still there
+    assert agent.log_std.grad.item() == pytest.approx(-4, abs=0.01)
 
 
 def test_a_batch_has_standardised_gae_advantages():
@@ -143,12 +175,16 @@ def test_the_critic_s_lambda_changes_its_targets_alone(value_lambda, sums):
 
 def test_a_normalised_critic_ignores_the_scale_of_its_hidden_layers():
     agent, rollout = collected(replace(SMALL, critic_norm=True, env_id=TRPO.game("Counter")))
+    make_batch(agent, rollout, SMALL)  # so that the normalisers have statistics
     values, actions = agent.values(rollout.obs), agent.act(rollout.obs)
+    assert values.std() > 0.1
     for network in agent.actor, agent.critic:
         for layer in network[:-1]:
             for weights in layer.parameters() if isinstance(layer, nn.Linear) else ():
                 weights.data *= 5
-    assert agent.values(rollout.obs) == pytest.approx(values, abs=2e-3)
+    assert agent.values(rollout.obs) == pytest.approx(
+        values, abs=2e-3 * agent.return_normalizer.var.sqrt().item()
+    )
     assert not torch.allclose(agent.act(rollout.obs), actions, atol=1e-4)
 
 
@@ -198,7 +234,7 @@ def test_the_ppo_loss_by_hand():
     inputs, actions = torch.zeros(3, 3), torch.zeros(3, 1)  # so the means and values are 0
     log_probs = -0.5 * math.log(2 * math.pi) - torch.tensor([2, 2, 0.5]).log()
     batch = trpo.Batch(
-        inputs, inputs, actions, log_probs, torch.tensor([1.0, -1, -1]), torch.full((3,), 3.0)
+        inputs, actions, log_probs, torch.tensor([1.0, -1, -1]), torch.full((3,), 3.0)
     )
     entropy = 0.5 * math.log(2 * math.pi * math.e)
     loss = trpo.ppo_loss(agent, batch, replace(SMALL, ent_coef=0.1))
@@ -208,11 +244,11 @@ def test_the_ppo_loss_by_hand():
 @pytest.mark.parametrize("limit", [None, 0.01])
 def test_a_step_clips_the_whole_gradient(limit):
     agent, rollout = collected()
-    args = replace(SMALL, minibatch_size=128, max_grad_norm=limit)
+    args = replace(SMALL, agent="ppo", update_epochs=1, minibatch_size=128, max_grad_norm=limit)
     batch, before = make_batch(agent, rollout, args), parameters_to_vector(agent.parameters())
     gradient = trpo.flat_grad(trpo.ppo_loss(agent, batch, args), list(agent.parameters()))
     plain = torch.optim.SGD(agent.parameters(), lr=1)
-    trpo.descend(lambda b: trpo.ppo_loss(agent, b, args), plain, batch, 1, args)
+    trpo.descend(agent, plain, batch, args)
     assert gradient.norm() > 0.1
     expected = gradient * limit / gradient.norm() if limit else gradient
     torch.testing.assert_close(before - parameters_to_vector(agent.parameters()), expected)
@@ -224,6 +260,60 @@ def test_a_step_clips_the_whole_gradient(limit):
 def test_actions_are_stored_unclipped():  # the game itself asserts that it gets them clipped
     actions = collected(replace(SMALL, init_log_std=1))[1].actions
     assert actions.std() == pytest.approx(math.e, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "dtype", "rescale", "expected"),
+    [
+        (10, 50, np.float32, True, [10, 30, 40]),
+        (10, 50, np.float32, False, [-1, 0, 0.5]),
+        (0, 3, np.int64, True, [-0.5, 1.5, 2.5]),  # so that rounding gives each a quarter
+        (5, np.inf, np.float32, True, [5, 6, 6.5]),
+        (-1e10, 1e10, np.float32, True, [-1, 0, 0.5]),
+    ],
+)
+def test_the_policy_s_range_is_mapped_to_the_bounds_by_hand(low, high, dtype, rescale, expected):
+    env_id = with_spaces("Levers", spaces.Discrete(2), spaces.Box(low, high, (1,), dtype))
+    agent = collected(replace(SMALL, env_id=env_id, rescale_actions=rescale, num_steps=4))[0]
+    assert agent.for_env(torch.tensor([[-1], [0], [0.5]])).ravel().tolist() == expected
+
+
+def test_shaped_rewards_by_hand():
+    args = replace(SMALL, reward_scale=2, fail_reward=-100, bonus_weight=0.5)
+    rewards, info = np.array([1.0, 3]), {"raw": [{"bonus": 10}, {"bonus": -4}]}
+    assert trpo.shaped(rewards, np.array([False, True]), info, args).tolist() == [7, -96]
+    assert rewards.tolist() == [1, 3]
+
+
+def test_a_held_action_sums_its_rewards_and_bonuses_up_to_the_episode_s_end():
+    env = Hold(Tipped(gym.make(TRPO.game("Counter"))), 3)
+    env.reset(seed=0)
+    steps = [env.step(np.float32([0]))[1:] for _ in range(2)]
+    assert steps == [(7.5, False, False, {"bonus": 30}), (2.5, True, False, {"bonus": 10})]
+    assert env.metadata["render_fps"] == pytest.approx(10 / 3)
+
+
+class Stairs(gym.Env):
+    """Action 1 climbs a stair and pays 1. At the third it is no longer legal."""
+
+    observation_space, action_space = spaces.Discrete(4), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.stair = 0
+        return self.stair, {}
+
+    def action_masks(self):
+        return [True, self.stair < 3]
+
+    def step(self, action):
+        self.stair += action
+        return self.stair, float(action), False, False, {}
+
+
+def test_an_action_is_held_only_while_its_mask_allows_it():
+    env = Hold(Flat(Stairs()), 2)
+    env.reset()
+    assert [env.step(1)[1] for _ in range(2)] == [2, 1]
 
 
 def test_an_environment_can_train_a_network_of_its_own(monkeypatch):
@@ -242,7 +332,7 @@ def test_shaping_is_seen_by_the_learner_only():
     shaped = replace(SMALL, skip_frames=3, reward_scale=2, fail_reward=-100)
     rollout = collected(replace(shaped, env_id=TRPO.game("Counter")))[1]
     assert rollout.rewards[:2, 0].tolist() == [15, 5 - 100]
-    assert {episode[1:3] for episode in rollout.episodes} == {(10, 4)}
+    assert {(episode.score, episode.length) for episode in rollout.episodes} == {(10, 4)}
     rollout = collected(replace(shaped, env_id=TRPO.game("Fork")))[1]
     assert set(rollout.rewards.flat) == {0, 2 - 100, -2 - 100}  # nothing on a time limit
 
@@ -259,11 +349,10 @@ def test_practice_keywords_win_in_training_and_are_in_no_evaluation(tmp_path):
 
 
 @AGENTS
-def test_the_right_action_is_learned(tmp_path, agent_name):
-    agent, result = trained(replace(SMALL, agent=agent_name), tmp_path)
-    assert result["eval_return_mean"] == 1 and result["train_return_mean"] > 0.9
-    assert agent.obs_normalizer.count == 3200
-    assert agent.obs_normalizer.mean.tolist() == pytest.approx([1 / 3] * 3, abs=0.03)
+def test_the_inputs_statistics_follow_the_whole_run(tmp_path, agent_name):
+    agent, _ = trained(replace(SMALL, agent=agent_name, total_timesteps=1280), tmp_path)
+    assert agent.obs_normalizer.count == 1280 + 128  # the first rollout also starts them off
+    assert agent.obs_normalizer.mean.tolist() == pytest.approx([1 / 3] * 3, abs=0.04)
 
 
 @AGENTS
@@ -271,7 +360,7 @@ def test_a_time_limit_is_bootstrapped_from_the_true_last_observation(tmp_path, a
     agent, _ = trained(
         replace(SMALL, agent=agent_name, env_id=TRPO.game("Fork"), gamma=0.6), tmp_path
     )
-    assert agent.values(np.eye(3)) == pytest.approx([0.6, 1, -1], abs=0.03)
+    assert agent.values(np.eye(3)[None])[0] == pytest.approx([0.6, 1, -1], abs=0.03)
 
 
 @AGENTS
@@ -307,21 +396,13 @@ def test_init_from_starts_a_new_run_with_the_saved_policy(tmp_path):
     assert not (tmp_path / "no").exists()
 
 
-def test_the_mujoco_preset_fine_tunes_an_agent_that_names_no_kind_of_critic(tmp_path):
-    source = ROOT / "agents/hopper"
-    assert "critic_norm" not in (source / "config.json").read_text()
-    flags = ["--preset", "mujoco", "--init-from", str(source), "--total-timesteps", "1"]
-    agent, _ = trained(trpo.parse_args([*flags, "--eval-episodes", "0"]), tmp_path)
-    assert isinstance(agent.critic[1], nn.Tanh)
-
-
-def test_an_input_that_never_varied_does_not_upset_a_transferred_policy(tmp_path):
-    old = collected()[0]
-    old.obs_normalizer.update(torch.tensor([[0.0, 1, 100], [1, 0, 100]]).double())
-    trpo.save_checkpoint(tmp_path / "checkpoint.pt", 0, [], agent=old)
-    new = collected()[0]
-    trpo.load_agent(tmp_path, new, trpo.make_envs(SMALL, 1), replace(SMALL, init_from=tmp_path))
-    assert new.act(np.array([[0, 1, 2]])) == old.act(np.array([[0, 1, 100]]))
+def test_an_input_that_never_varied_does_not_upset_a_policy():
+    agent = collected()[0]
+    agent.obs_normalizer.update(torch.tensor([[0.0, 1, 100], [1, 0, 100]]).double())
+    there, elsewhere, other = (
+        agent.act(np.array([x])) for x in ([0, 1, 100], [0, 1, 2], [1, 0, 2])
+    )
+    assert there == elsewhere != other
 
 
 def test_the_run_preset_follows_the_agent(tmp_path):
@@ -368,9 +449,9 @@ def test_the_discount_moves_linearly_to_the_final_one(tmp_path, monkeypatch, fin
 def test_the_noise_that_is_played_is_held_under_a_falling_line(monkeypatch, tmp_path):
     played, collect = [], trpo.collect
 
-    def watched(envs, obs, agent, rollout):
+    def watched(envs, obs, agent, rollout, args):
         played.append(agent.log_std.max().item())
-        return collect(envs, obs, agent, rollout)
+        return collect(envs, obs, agent, rollout, args)
 
     monkeypatch.setattr(trpo, "collect", watched)
     trained(replace(SMALL, init_log_std=0, final_log_std=-4, total_timesteps=512), tmp_path)

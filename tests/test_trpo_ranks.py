@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import sys
 from pathlib import Path
@@ -37,11 +38,13 @@ def test_rank_0_logs_for_all_and_a_run_resumes_on_another_number_of_ranks(tmp_pa
     assert len(process.stdout.splitlines()) == len(list(run.glob("events*"))) == 1
     assert len(set(log.read_text().split())) == 2 * 2 + 2
 
-    assert TRPO.run("--resume", run, "--total-timesteps", 96).result["steps"] == 96
-    assert TRPO.run("--resume", run, "--total-timesteps", 160, launcher=TWO_RANKS).status == 0
+    alone = TRPO.run("--resume", run, "--total-timesteps", 96)
+    assert alone.result["steps"] == 96 and "notice: ranks was 2, now 1" in alone.stderr
+    again = TRPO.run("--resume", run, "--total-timesteps", 160, launcher=TWO_RANKS)
+    assert again.status == 0 and again.stderr.count("notice: ranks was 1, now 2") == 1
     steps, returns = curve(run, "charts/episodic_return")
     assert returns == [10] * 40 and steps == sorted(set(steps))
-    assert checkpoint(run)["agent"]["obs_normalizer.count"] == 160
+    assert checkpoint(run)["agent"]["obs_normalizer.count"] == 160 + 32  # the first rollout twice
     invocations = json.loads((run / "run.json").read_text())["invocations"]
     assert [invocation["ranks"] for invocation in invocations] == [2, 1, 2]
     assert TRPO.run("--resume", run, launcher=TWO_RANKS).result["steps"] == 160
@@ -89,6 +92,23 @@ def test_a_signal_ends_all_ranks_and_the_checkpoint_is_whole(tmp_path, event):
     assert saved_step(tmp_path) > 0
     if "kill" not in event:
         assert f"stopped at step {saved_step(tmp_path)}" in process.stderr
+
+
+@pytest.mark.slow
+def test_the_printed_resume_command_keeps_the_ranks_and_works(tmp_path):
+    run = tmp_path / "my run"
+    flags = *TRPO.flags(steps=10**9), "--run-dir", run, "--checkpoint-minutes", 0.002
+    process = TRPO.start(*flags, launcher=TWO_RANKS).wait_until(lambda: saved_step(run) > 0)
+    os.killpg(process.pid, signal.SIGINT)
+    (line,) = (line for line in process.wait().stderr.splitlines() if "go on with: " in line)
+    words, steps = shlex.split(line.split("go on with: ")[1]), saved_step(run) + 64
+    assert words[:4] == ["mpiexec", "-n", "2", "python"]
+
+    path = {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])}
+    resumed = Process(*words[4:], "--total-timesteps", steps, launcher=words[:4], env=path).wait()
+    assert resumed.result["steps"] == steps and "notice: ranks" not in resumed.stderr
+    invocations = json.loads((run / "run.json").read_text())["invocations"]
+    assert [invocation["ranks"] for invocation in invocations] == [2, 2]
 
 
 @pytest.mark.slow
