@@ -41,7 +41,9 @@ def has_mask(env: Env) -> bool:
     for layer in layers(env):
         if getattr(layer, "action_masks", "absent") is None:
             return False
-        if hasattr(layer, "action_masks") or shows_mask(layer.observation_space):
+        is_passed_on = isinstance(layer, gym.Wrapper) and shows_mask(layer.env.observation_space)
+        brings_one = shows_mask(layer.observation_space) and not is_passed_on
+        if brings_one or hasattr(layer, "action_masks"):
             return True
     return False
 
