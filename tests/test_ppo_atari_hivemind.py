@@ -51,6 +51,12 @@ def test_total_timesteps_lengthens_the_quick_preset(run, monkeypatch):
     assert rates == pytest.approx([1.3e-3 * (1 - tenths / 10) for tenths in range(10)])
 
 
+def test_swarm_timesteps_lengthens_the_quick_preset_too():
+    flags = "--preset", "quick", "--swarm-timesteps", "1e6"
+    assert HIVE.args(*flags).total_timesteps >= 1e6  # or each peer would leave at 500k
+    assert HIVE.args(*flags, "--total-timesteps", 64).total_timesteps == 64
+
+
 def test_a_resume_with_more_total_timesteps_extends_the_swarm(run):
     assert HIVE.train_here(run, steps=32)["swarm_steps"] == 32
     assert HIVE.train_here(run, steps=48)["swarm_steps"] == 48
