@@ -13,11 +13,10 @@ from typing import Any
 
 import tyro
 
-from environments.adapters import without_secrets
-from plainrl.errors import read_json
-from plainrl.events import read_scalars
-from plainrl.identity import INCIDENTAL, Invocation, essential, short
-from plainrl.runs import read_directory
+from plainrl.hiding import without_free_text
+from plainrl.records.events import read_scalars
+from plainrl.records.identity import INCIDENTAL, Invocation, essential, short
+from plainrl.records.runs import read_directory
 
 PERIODIC = "eval/periodic_return"
 TRACE = (
@@ -31,6 +30,7 @@ TRACE = (
     "first_step",
     "spaces",
     "files",
+    "replaced",
     "revived_at",
 )
 # A recorded command leaves out where the run went and how it was started, but not what it cost.
@@ -43,7 +43,7 @@ def command(config: dict[str, Any]) -> str:
     words = ["python", f"{config['exp_name']}.py"]
     # Some defaults depend on the task.
     defaults = vars(script.Args(env_id=config["env_id"])) | {"env_id": script.Args.env_id}
-    config = without_secrets(config)
+    config = without_free_text(config)
     for name, default in json.loads(json.dumps(defaults, default=str)).items():
         value, flag = config.get(name, default), name.replace("_", "-")
         if name in UNSAID or (value == default and name != "seed"):
@@ -65,18 +65,18 @@ def trace(call: Invocation, is_last: bool) -> Invocation:
     if "code" in call:
         kept["code"] = {module: short(sha) for module, sha in call["code"].items()}
     if "settings" in call and not is_last:
-        kept["settings"] = without_secrets(essential(call["settings"]))
+        kept["settings"] = without_free_text(essential(call["settings"]))
     return kept
 
 
 def describe(directory: Path) -> dict[str, Any]:
-    """Without paths, addresses and secrets: a record is made to be shared."""
+    """Without paths, addresses and the text of keywords: a record is made to be shared."""
     run = read_directory(directory)
     result = {key: value for key, value in run.result.items() if key != "run_dir"}
     places = "run_dir", "log_dir", "resume", "config", "wandb_entity"
     addresses = run.config.keys() & {"initial_peers", "host_maddrs", "announce_maddrs"}
     record: dict[str, Any] = {
-        "config": without_secrets(run.config) | dict.fromkeys([*places, *sorted(addresses)]),
+        "config": without_free_text(run.config) | dict.fromkeys([*places, *sorted(addresses)]),
         "result": result | {"finished": run.finished},
         "invocations": [trace(call, call is run.invocations[-1]) for call in run.invocations],
         "curve": [(round(x), round(t, 4), float(f"{y:.4g}")) for x, t, y in run.curve.tolist()],
@@ -100,7 +100,7 @@ def main(
     """
     records = json.loads(output.read_bytes()) if append else []
     for run in runs:
-        words = f"{launcher} {command(read_json(run / 'config.json'))}".strip()
+        words = f"{launcher} {command(read_directory(run).config)}".strip()
         records.append({"command": words, "hardware": hardware} | describe(run))
     lines = [json.dumps(record, separators=(",", ":")) for record in records]
     output.write_text("[\n" + ",\n".join(lines) + "\n]\n")

@@ -17,8 +17,13 @@ import tyro
 from torch.utils.tensorboard import SummaryWriter
 
 import ppo_atari
-from plainrl.identity import essential
-from plainrl.runs import RETURN, read_directory, read_runs
+from plainrl.records.identity import Settings, essential
+from plainrl.records.runs import RETURN, read_directory, read_runs
+
+
+def agree(ours: Settings, theirs: Settings) -> bool:
+    """On the settings that both have. A record may be older than some of the agent's."""
+    return all(theirs.get(name, value) == value for name, value in essential(ours).items())
 
 
 def main(agent: Path, output: Path, results: Path, /) -> None:
@@ -33,16 +38,17 @@ def main(agent: Path, output: Path, results: Path, /) -> None:
     if slim.name != "ppo_atari":
         sys.exit(f"{agent} is from {slim.name}.py; only runs of ppo_atari.py can be revived")
     saved = torch.load(agent / "checkpoint.pt", weights_only=True)
-    step, settings = saved["global_step"], essential(slim.config)
+    step = saved["global_step"]
     runs = read_runs([results])[0]
-    same = [run for run in runs if run.steps == step and essential(run.config) == settings]
+    same = [run for run in runs if run.steps == step and agree(run.config, slim.config)]
     if len(same) != 1:
         sys.exit(f"{results} has {len(same)} runs with the settings and steps of {agent}, not one")
 
     output.mkdir(parents=True)
     shutil.copy(agent / "config.json", output)
-    weights = [name for name in saved["agent"] if name.endswith(("weight", "bias"))]
-    saved["optimizer"] = {"state": {}, "param_groups": [{"params": list(range(len(weights)))}]}
+    weights = [x for name, x in saved["agent"].items() if name.endswith(("weight", "bias"))]
+    group = {"params": list(range(len(weights)))}
+    saved["optimizer"] = {"state": {}, "param_groups": [group], "weights": weights}
     torch.save(saved, output / "checkpoint.pt")
     slim.invocations[-1]["revived_at"] = step
     ppo_atari.write_json(output / "run.json", {"invocations": slim.invocations})

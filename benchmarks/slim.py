@@ -14,8 +14,9 @@ import torch
 import tyro
 
 from benchmarks.record import TRACE, command
-from environments.adapters import without_secrets
-from plainrl.runs import read_directory
+from plainrl.errors import read_json
+from plainrl.hiding import without_free_text
+from plainrl.records.runs import read_directory
 
 PLACES = {"run_dir": None, "resume": None, "config": None, "log_dir": "runs"}
 
@@ -38,13 +39,13 @@ def main(
     saved = torch.load(source / ("best.pt" if best else "checkpoint.pt"), weights_only=True)
     names = "format_version", "global_step", "recent_returns", "envs"
     kept = {name: saved[name] for name in names if name in saved}
-    kept["agent"] = {
-        name: tensor.half() if half and name.endswith("weight") else tensor
-        for name, tensor in saved["agent"].items()
-    }
+    kept["agent"] = dict(saved["agent"])
+    for name, tensor in saved["agent"].items():
+        if half and name.endswith("weight"):
+            kept["agent"][name] = tensor.half()
     output.mkdir(parents=True)
     torch.save(kept, output / "checkpoint.pt")
-    config = without_secrets(run.config | PLACES | {"num_threads": None})
+    config = without_free_text(read_json(source / "config.json") | PLACES | {"num_threads": None})
     script.write_json(output / "config.json", config)
     calls = [{key: call[key] for key in TRACE if key in call} for call in run.invocations]
     script.write_json(output / "run.json", {"command": command(run.config), "invocations": calls})

@@ -1,10 +1,11 @@
 """The trained agents in agents/ play from a clone, as their table says."""
 
 import json
+import shutil
 
 import pytest
 
-from tests.scripts import NO_STEP, ROOT, SCRIPTS
+from tests.scripts import NO_STEP, ROOT, SCRIPTS, checkpoint
 
 AGENTS = ROOT / "agents"
 # Steps to play, and a return that needs skill in that time.
@@ -29,6 +30,13 @@ def script_of(name):
     return next(s for s in SCRIPTS if s.name == read(name, "config.json")["exp_name"])
 
 
+@pytest.mark.parametrize("name", TRIALS)
+def test_it_is_of_today_s_format_and_needs_no_wrapper(name):
+    config = read(name, "config.json")
+    assert config["format_version"] == checkpoint(AGENTS / name)["format_version"] == 4
+    assert config["env_wrappers"] == []
+
+
 def test_every_agent_is_tried_and_together_they_are_small():
     assert {path.parent.name for path in AGENTS.glob("*/checkpoint.pt")} == set(TRIALS)
     assert sum(path.stat().st_size for path in AGENTS.glob("*/*.*")) < 25e6
@@ -43,9 +51,23 @@ def test_it_plays_well(name):
     assert json.loads(process.stdout)["eval_return_mean"] >= least
 
 
-@pytest.mark.parametrize("name", TRIALS)
-def test_resuming_it_says_that_it_holds_no_optimizer(name):
-    script_of(name).run("--resume", AGENTS / name).assert_refused("optimizer", "--init-from")
+@pytest.mark.parametrize("name", ["bipedal", "cleaner", "hopper", "pong"])
+def test_resuming_it_says_what_it_lacks(name, run):
+    shutil.copytree(AGENTS / name, run)
+    script_of(name).run("--resume", run).assert_refused("holds no", "--init-from")
+
+
+@pytest.mark.parametrize("name", ["bipedal", "cleaner"])
+def test_a_greedy_one_repeats_its_stored_returns(name):
+    result = script_of(name).run("--evaluate", AGENTS / name, "--eval-episodes", 2).result
+    stored = read(name, "result.json")["eval_returns"][:2]
+    assert result["eval_returns"] == pytest.approx(stored, rel=0.02)  # CPUs round differently
+
+
+def test_the_cleaner_keeps_its_normaliser_when_its_task_is_named_again(run):
+    flags = "--init-from", AGENTS / "cleaner", "--env-id", "DirtFactory-v0", "--run-dir", run
+    result = script_of("cleaner").run(*flags, "--eval-episodes", 1, *NO_STEP).result
+    assert result["eval_return_mean"] >= 50
 
 
 @pytest.mark.parametrize("name", TRIALS)

@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from plainrl.formats.fitting import CODES, own_wrappers, recorded_spaces
+from plainrl.formats.fitting import CODES
 from plainrl.formats.replay import upgrade_replay
 from plainrl.formats.settings import Settings, read_json, view_of
 from plainrl.formats.states import upgrade_state
@@ -25,7 +25,7 @@ def upgrade(old: dict[str, Any], path: Path, parts: dict[str, Any], args: Any) -
     task = new.pop("task", None)
     new["terms"] = task and [task["eval_max_steps"], task["eval_e"]]  # on which best.pt was scored
     if "envs" in parts:
-        new["envs"] = upgrade_envs(old, path.parent, config, parts["envs"], args)
+        new["envs"] = upgrade_envs(old, config, parts["envs"], args)
     for name in "agent", "target":
         if name in parts and name in old:
             new[name] = upgrade_network(old[name], parts[name], config, args)
@@ -40,19 +40,15 @@ def upgrade(old: dict[str, Any], path: Path, parts: dict[str, Any], args: Any) -
     return new
 
 
-def upgrade_envs(
-    old: dict[str, Any], run: Path, config: Settings, envs: Any, args: Any
-) -> dict[str, Any]:
+def upgrade_envs(old: dict[str, Any], config: Settings, envs: Any, args: Any) -> dict[str, Any]:
     states = old.get("envs", {}).get("states", [])
     if CODES in args.env_wrappers:  # these statistics move from the network to a wrapper
         agent = old["agent"]
         moments = {name: agent[f"obs_moments.{name}"][0].numpy() for name in ("mean", "var")}
         moments["count"] = stacks_counted(agent, config).item()
         states = [state | {"Codes 1": moments} for state in states or [{}]]
-    has_views = len(own_wrappers(args.env_wrappers)) < len(args.env_wrappers)
-    recorded = None if has_views else recorded_spaces(run)  # `fit_to_weights` has compared those
     copies = [upgrade_state(state, config) for state in states]
-    return {"spaces": recorded or envs.spaces, "copies": copies}
+    return {"spaces": envs.spaces, "copies": copies}  # `fit_to_weights` has compared the spaces
 
 
 # ---- Networks ----

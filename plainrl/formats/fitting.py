@@ -17,6 +17,7 @@ from environments.adapters.facts import describe_spaces
 from environments.adapters.making import wrap
 from environments.adapters.masks import has_mask
 from environments.adapters.refusals import is_picture
+from environments.symmetry import Alternate
 from plainrl.formats.settings import PIXEL_FLOOR, SENSES, Settings, read_json, script_of, view_of
 from plainrl.formats.views import flat_space, format_3_saw_mask, wide_numbers
 
@@ -38,7 +39,7 @@ def fit_to_weights(settings: Settings, run: Path, args_class: Any) -> Settings:
     script, view = script_of(config), view_of(config)
     if script != script_of(args_class.__dataclass_fields__) and not is_ppo(config, args_class):
         return settings  # the weights are another script's, and loading them will say so
-    settings = settings | {"env_wrappers": own_wrappers(settings.get("env_wrappers", ()))}
+    settings = settings | {"env_wrappers": own_wrappers(settings.get("env_wrappers") or ())}
 
     if script.startswith("ppo_atari"):
         settings = fit_atari(settings, config)
@@ -47,14 +48,12 @@ def fit_to_weights(settings: Settings, run: Path, args_class: Any) -> Settings:
     elif script in ("dqn_factory", "bdq_bipedal"):
         settings = {"normalize_obs": False, "normalize_rewards": False} | settings
 
+    views = []
     with trial(settings, script) as env:
-        views = views_for(env, settings, config) if env else []
-        # A script compares the spaces above the wrappers, so those below are compared here.
-        if env and views and not is_fine_tuned(settings, run):
-            now = describe_spaces(env.observation_space, env.action_space)
-            if recorded_spaces(run) not in (None, now):
-                problem = f"{run} was trained with {recorded_spaces(run)}, but these are {now}"
-                raise gym.error.Error(f"{problem}; restore them, or train on with --init-from")
+        if env is not None:
+            if not is_fine_tuned(settings, run):
+                refuse_other_spaces(env, settings, run)
+            views = views_for(env, settings, config)
     if CODES in views:  # a grid had a network and a normaliser of its own, whatever the flags said
         settings |= {"network": "small", "normalize_obs": False}
     return settings | {"env_wrappers": [*settings["env_wrappers"], *views]}
@@ -69,11 +68,16 @@ def own_wrappers(names: Any) -> list[str]:
     return [name for name in names if not str(name).startswith(PACKAGE)]
 
 
-def recorded_spaces(run: Path) -> str | None:
-    """Formats 1 and 2 did not record them."""
+def refuse_other_spaces(env: Env, settings: Settings, run: Path) -> None:
+    """Format 3 recorded them below the wrappers that are added here, but above the mirror."""
+    if settings.get("mirror_frames"):
+        env = Alternate(adapters.flatten(env), settings["mirror_frames"])
+    now = describe_spaces(env.observation_space, env.action_space)
     invocations = read_json(run / "run.json").get("invocations") or [{}]
-    recorded: str | None = invocations[-1].get("spaces")
-    return recorded
+    then = invocations[-1].get("spaces", now)
+    if then != now:
+        problem = f"{run} was trained with {then}, but these are {now}"
+        raise gym.error.Error(f"{problem}; restore them, or train on with --init-from")
 
 
 def is_fine_tuned(settings: Settings, run: Path) -> bool:
@@ -134,7 +138,7 @@ def make(settings: Settings, script: str) -> Env | None:
         for name, default in flags.items():
             if task in env_id and settings.get(name, default) != default:
                 keywords[name] = settings[name]
-    keywords |= settings.get("env_kwargs", {})
+    keywords |= settings.get("env_kwargs", {}) | settings.get("practice_kwargs", {})
     if settings.get("senses") and SENSES not in wrappers:
         wrappers.insert(0, SENSES)
 
@@ -151,7 +155,7 @@ def views_for(env: Env, settings: Settings, config: Settings) -> list[str]:
     """Only those wrappers without which today's script would see or do something else."""
     script, view = script_of(config), view_of(config)
     names = []
-    if view < 3 and find(env, adapters.Squash):
+    if view < 3 and find(env, adapters.Squash) is not None:
         names.append(f"{VIEWS}:squash_of_format_2")
     # The mask of another task is not declined: nothing says that this one can be played without.
     is_same_task = settings["env_id"] == config["env_id"]

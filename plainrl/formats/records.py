@@ -25,7 +25,7 @@ def upgrade_run(
 
     An invocation changes only in its settings. The rest of the first one is the run's id in W&B.
     """
-    if "format_version" in config:
+    if "format_version" in config or "view_of_format" in config:  # a record may be upgraded already
         return config, result, invocations
     history = [dict(invocation) for invocation in invocations or [{}]]  # format 1 has none
     for invocation in history:
