@@ -52,7 +52,7 @@ class Film:
 
 
 def shoot(run: Place, seed: int | None, max_steps: int, script: Place | None) -> Film:
-    saved, frames = Saved(run, script), []
+    saved, frames = Saved(run, script), list[Array]()
     saved.change(eval_episodes=1, eval_max_steps=max_steps)
     if seed is not None:
         saved.change(seed=seed)

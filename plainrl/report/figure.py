@@ -136,7 +136,7 @@ def lay_out(
     upper: Any = figure
     others = []
     if extra:
-        upper, lower = figure.subfigures(2, height_ratios=[rows, 1])
+        upper, lower = figure.subfigures(2, height_ratios=[rows, 1], squeeze=False)[:, 0]
         others = list(lower.subplots(1, extra, squeeze=False)[0])
     grid = upper.add_gridspec(rows, columns)
     panels = {
