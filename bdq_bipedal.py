@@ -33,7 +33,7 @@ import sysconfig
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, field, fields, replace
 from datetime import datetime
@@ -407,6 +407,10 @@ class SumTree:
         return nodes - len(self.leaves)
 
 
+# The settings that make the task, of which a replay can hold only one.
+TASK = "env_id", "env_kwargs", "env_wrappers", "min_reward"
+
+
 class Replay:
     """A ring of single steps. Each knows the slot of the next one in its episode."""
 
@@ -681,8 +685,12 @@ def evaluate(agent: Agent, envs: Envs, args: Args, purpose: str = "evaluation") 
 def keep_if_best(agent: Agent, envs: Envs, trial: Envs, run: "Run", args: Args) -> float:
     """Evaluate the agent in `trial`, write best.pt if none did better, and return its mean."""
     path, purpose = run.dir / "best.pt", f"selection at {run.step}"
+    terms = [args.eval_max_steps, args.eval_e]
+    if envs.num_envs == 1:  # the simulator may allow only one instance, so the two take turns
+        envs.close()
     trial.load_state_dict(envs.state_dict())  # such as the statistics of a wrapper
-    returns = [episode.score for episode in evaluate(agent, trial, args, purpose)]
+    with run.between_updates():
+        returns = [episode.score for episode in evaluate(agent, trial, args, purpose)]
     run.write({"eval/periodic_return": fmean(returns)}, run.step)
 
     to_beat = [-math.inf]
@@ -690,11 +698,12 @@ def keep_if_best(agent: Agent, envs: Envs, trial: Envs, run: "Run", args: Args) 
         best = copy.deepcopy(agent)
         saved = load_checkpoint(path, {"agent": best, "envs": trial}, args)
         to_beat = saved["recent_returns"]
-        if saved["terms"] != [args.eval_max_steps, args.eval_e]:  # so it must play again
+        if saved["terms"] != terms:  # so it must play again
             to_beat = [episode.score for episode in evaluate(best, trial, args, purpose)]
     if fmean(returns) >= fmean(to_beat):
-        terms = [args.eval_max_steps, args.eval_e]
         save_checkpoint(path, {"agent": agent, "envs": envs}, run.step, returns, terms=terms)
+    if envs.num_envs == 1:
+        trial.close()
     return fmean(returns)
 
 
@@ -715,15 +724,14 @@ def stop_return(envs: Envs, args: Args) -> float:
 def train(args: Args) -> dict[str, Any]:
     """Train, evaluate, and return what is written to result.json."""
     with Run(args) as run:
-        # Closed environments open again at a reset. Some simulators allow only one instance.
         trial = make_envs(replace(args, render=False, capture_video=False), 1, evaluation=True)
-        trial.close()
+        trial.close()  # until its first reset
         run.callback(trial.close)
         envs = run.enter_context(closing(make_envs(args, args.num_envs)))
         goal = stop_return(envs, args)
         agent = Agent(envs, args, run.device)
         target = copy.deepcopy(agent)
-        replay = Replay(envs, args, run.task())
+        replay = Replay(envs, args, run.fingerprints(TASK))
         optimizer = Adam(agent.parameters(), args.learning_rate, fused=True)
         run.start(  # all that is saved
             lambda: dict(envs=envs, agent=agent, target=target, optimizer=optimizer, replay=replay)
@@ -754,29 +762,23 @@ def train(args: Args) -> dict[str, Any]:
                 rate, epsilon = optimizer.param_groups[0]["lr"], epsilon_at(before, args)
                 run.log(metrics | {"charts/learning_rate": rate, "charts/epsilon": epsilon})
             if times_due(before, after, args.eval_frequency) and args.eval_episodes:
-                if args.num_envs == 1:  # the two take turns
-                    envs.close()
-                with run.between_updates():
-                    score, scored_at = keep_if_best(agent, envs, trial, run, args), run.step
-                if score >= goal:
+                scored_at = run.step
+                if keep_if_best(agent, envs, trial, run, args) >= goal:
                     break
-                if args.num_envs == 1:
-                    trial.close()
+                if envs.closed:  # its episode starts anew
                     obs, _ = envs.reset(seed=run.seeds(1))
                     replay.latest = [-1]
 
         if args.eval_episodes and run.step > scored_at and not run.signal:
-            run.save()  # the last policy competes too
-            trial.close()
-            envs.close()
-            keep_if_best(agent, envs, trial, run, args)
+            keep_if_best(agent, envs, trial, run, args)  # the last policy competes too
         trial.close()
         return run.finish()
 
 
 # ---- The algorithm ends here. The rest keeps the run directory and reads the command line. ----
 #
-# It uses `Args`, `PRESETS`, `make_envs`, `Agent`, `evaluate`, and the parts "agent" and "envs".
+# It needs only `Args` with its run settings, `PRESETS`, `make_envs`, `Agent`, `evaluate`,
+# `network_dtype`, --eval-policy, --render, and the parts named "agent" and "envs".
 
 FORMAT = 4  # of the run directory
 SOURCE = Path(__file__).read_bytes()  # as imported: people go on editing while it runs
@@ -955,10 +957,10 @@ class Run(ExitStack):
         """They differ after each resume, so that no episode is played twice."""
         return derive_seeds(self.args.seed, f"{purpose} from {self.step}", count)
 
-    def task(self) -> dict[str, str]:
-        """A hash of each setting that makes the task, and of the files that it names."""
+    def fingerprints(self, names: Sequence[str]) -> dict[str, str]:
+        """A hash of each of these settings, and of the files that it names."""
         hashes = {}
-        for name in "env_id", "env_kwargs", "env_wrappers", "min_reward":
+        for name in names:
             content = json.dumps([getattr(self.args, name), self.files.get(name)], sort_keys=True)
             hashes[name] = sha256(content.encode()).hexdigest()[:16]
         return hashes
@@ -1420,9 +1422,12 @@ def read_records(directory: Path) -> tuple[list[dict[str, Any]], dict[str, Any]]
     if "format_version" not in read_json(directory / "config.json"):
         history, result = older_formats().upgrade_records(directory)
         return history, result
-    has_result = (directory / "result.json").exists()
-    result = read_json(directory / "result.json") if has_result else {}
-    return read_json(directory / "run.json")["invocations"], result
+    history, result = [{}], {}  # people share a run without these files
+    if (directory / "run.json").exists():
+        history = read_json(directory / "run.json")["invocations"]
+    if (directory / "result.json").exists():
+        result = read_json(directory / "result.json")
+    return history, result
 
 
 def notice_changes(directory: Path, now: dict[str, Any]) -> bool:

@@ -403,6 +403,10 @@ class Batch(NamedTuple):
     discounts: Tensor  # (batch, 1): gamma^k, or 0 after a terminal state
 
 
+# The settings that make the task, of which a replay can hold only one.
+TASK = "env_id", "env_kwargs", "env_wrappers", *vars(Settings())
+
+
 class Replay:
     """A ring of single steps. Each knows the slot of the next one in its episode."""
 
@@ -700,7 +704,7 @@ def train(args: Args) -> dict[str, Any]:
         agent = Agent(envs, args, run.device)
         target = copy.deepcopy(agent)
         curiosity = Curiosity(envs, args).to(run.device)
-        replay = Replay(envs, args, run.task())
+        replay = Replay(envs, args, run.fingerprints(TASK))
         weights = [*agent.parameters(), *curiosity.parameters()]
         optimizer = AdamW(weights, args.learning_rate, weight_decay=args.weight_decay, fused=True)
         run.start(  # all that is saved
@@ -744,7 +748,8 @@ def train(args: Args) -> dict[str, Any]:
 
 # ---- The algorithm ends here. The rest keeps the run directory and reads the command line. ----
 #
-# It uses `Args`, `PRESETS`, `make_envs`, `Agent`, `evaluate`, and the parts "agent" and "envs".
+# It needs only `Args` with its run settings, `PRESETS`, `make_envs`, `Agent`, `evaluate`,
+# --level, and the parts named "agent" and "envs".
 
 FORMAT = 4  # of the run directory
 SOURCE = Path(__file__).read_bytes()  # as imported: people go on editing while it runs
@@ -921,10 +926,10 @@ class Run(ExitStack):
         """They differ after each resume, so that no episode is played twice."""
         return derive_seeds(self.args.seed, f"{purpose} from {self.step}", count)
 
-    def task(self) -> dict[str, str]:
-        """A hash of each setting that makes the task, and of the files that it names."""
+    def fingerprints(self, names: Sequence[str]) -> dict[str, str]:
+        """A hash of each of these settings, and of the files that it names."""
         hashes = {}
-        for name in "env_id", "env_kwargs", "env_wrappers", *vars(Settings()):
+        for name in names:
             content = json.dumps([getattr(self.args, name), self.files.get(name)], sort_keys=True)
             hashes[name] = sha256(content.encode()).hexdigest()[:16]
         return hashes
@@ -1380,9 +1385,12 @@ def read_records(directory: Path) -> tuple[list[dict[str, Any]], dict[str, Any]]
     if "format_version" not in read_json(directory / "config.json"):
         history, result = older_formats().upgrade_records(directory)
         return history, result
-    has_result = (directory / "result.json").exists()
-    result = read_json(directory / "result.json") if has_result else {}
-    return read_json(directory / "run.json")["invocations"], result
+    history, result = [{}], {}  # people share a run without these files
+    if (directory / "run.json").exists():
+        history = read_json(directory / "run.json")["invocations"]
+    if (directory / "result.json").exists():
+        result = read_json(directory / "result.json")
+    return history, result
 
 
 def notice_changes(directory: Path, now: dict[str, Any]) -> bool:

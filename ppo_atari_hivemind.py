@@ -853,7 +853,8 @@ def train(args: Args) -> dict[str, Any]:
 
 # ---- The algorithm ends here. The rest keeps the run directory and reads the command line. ----
 #
-# It uses `Args`, `PRESETS`, `make_envs`, `Agent`, `evaluate`, and the parts "agent" and "envs".
+# It needs only `Args` with its run settings, `PRESETS`, `make_envs`, `Agent`, `evaluate`,
+# `network_dtype`, the batch sizes for a name, and the parts named "agent" and "envs".
 
 FORMAT = 4  # of the run directory
 SOURCE = Path(__file__).read_bytes()  # as imported: people go on editing while it runs
@@ -1487,9 +1488,12 @@ def read_records(directory: Path) -> tuple[list[dict[str, Any]], dict[str, Any]]
     if "format_version" not in read_json(directory / "config.json"):
         history, result = older_formats().upgrade_records(directory)
         return history, result
-    has_result = (directory / "result.json").exists()
-    result = read_json(directory / "result.json") if has_result else {}
-    return read_json(directory / "run.json")["invocations"], result
+    history, result = [{}], {}  # people share a run without these files
+    if (directory / "run.json").exists():
+        history = read_json(directory / "run.json")["invocations"]
+    if (directory / "result.json").exists():
+        result = read_json(directory / "result.json")
+    return history, result
 
 
 def notice_changes(directory: Path, now: dict[str, Any]) -> bool:
