@@ -8,7 +8,6 @@ learning, and prints which of your flags that concerns. The status is 1 if any c
 """
 
 import argparse
-import dataclasses
 import sys
 import tempfile
 import textwrap
@@ -17,7 +16,7 @@ from pathlib import Path
 
 from plainrl.check.checks import RUNS, Verdict, run_checks
 from plainrl.check.exam import Exam
-from plainrl.check.settings import PLACE, SIZES, TASK, as_flag, known_to
+from plainrl.check.settings import as_flag
 from plainrl.check.subject import Subject
 from plainrl.check.task import ACTIONS
 from plainrl.check.verdicts import Crashed, Failed, Skipped
@@ -46,21 +45,21 @@ def replaced_flags(subject: Subject, flags: list[str]) -> list[str]:
     """The settings that were typed, or that a preset or a config changed, and do not hold here."""
     typed = {word.split("=")[0].replace("_", "-").replace("--no-", "--") for word in flags}
     own = dict.fromkeys(["env_id", "total_timesteps", "eval_episodes", "run_dir"], "the check's")
-    fixed = known_to(subject.args, own | TASK | SIZES | PLACE)
-    for name in "config", "cuda_graphs":  # the one has been read, and the other is tried
-        fixed.pop(name, None)
+    in_use = subject.fixed | own
+    for name in "config", "cuda_graphs":  # the one has been read, and the other is tried last
+        in_use.pop(name, None)
     names = []
-    for setting in dataclasses.fields(subject.args):
-        name, value = setting.name, getattr(subject.args, setting.name)
-        is_chosen = as_flag(name) in typed or (value and value != setting.default)
-        if is_chosen and fixed.get(name, value) != value:
+    for name, value in vars(subject.args).items():
+        is_chosen = as_flag(name) in typed or value != getattr(type(subject.args), name, value)
+        if is_chosen and in_use.get(name, value) != value:
             names.append(as_flag(name))
     return names
 
 
 def say(label: str, text: str) -> None:
     indent = " " * len(label)
-    print(textwrap.fill(text, WIDTH, initial_indent=label, subsequent_indent=indent), flush=True)
+    lines = textwrap.wrap(text, WIDTH - len(label), break_on_hyphens=False)
+    print(label + f"\n{indent}".join(lines), flush=True)
 
 
 def show(title: str, verdict: Verdict) -> str:
@@ -84,12 +83,13 @@ def examine(path: Path, flags: list[str], actions: str | None, scratch: Path) ->
     except Crashed as crash:
         show(RUNS, crash)
         return 1
-    if replaced := replaced_flags(subject, flags):
-        say("", f"The check has its own task and sizes, in place of your {' '.join(replaced)}")
 
     counts = Counter[str]()
     for title, verdict in run_checks(Exam(subject, actions)):
         if title == RUNS:
+            replaced = replaced_flags(subject, flags)
+            if replaced:
+                say("note  ", f"the check's own task and sizes replace your {' '.join(replaced)}")
             title = f"{RUNS}, on {subject.observations} observations and {subject.actions} actions"
         counts[show(title, verdict)] += 1
     print(f"{path.name}: {', '.join(f'{count} {word}' for word, count in counts.items())}")

@@ -74,6 +74,9 @@ class Exam:
         try:
             return self.subject.train(SHORT, journal)
         except Crashed as crash:
+            is_of_the_spaces = isinstance(crash.first_error, gym.error.Error)
+            if not is_of_the_spaces and self.subject.drop_flag(str(crash.error)):
+                return self.rehearse(observations, actions)
             is_about_shapes = isinstance(crash.error, RuntimeError) and journal.steps == 0
             if observations == "grid" and is_about_shapes:  # its trunk may be made for 84 x 84
                 return self.rehearse("picture", actions)

@@ -1,6 +1,7 @@
 """The checks of what a script trains, saves and can repeat."""
 
 import math
+from pickle import UnpicklingError
 
 import numpy as np
 from torch import Tensor
@@ -10,6 +11,7 @@ from plainrl.check.subject import Trial
 from plainrl.check.task import QUIZZES, Episode, Journal
 from plainrl.check.verdicts import Failed
 from plainrl.check.weights import content, differences, leaves, read_checkpoint
+from plainrl.errors import one_line
 from plainrl.records.events import read_scalars, scalar_tags
 
 
@@ -34,10 +36,8 @@ def weights_move(exam: Exam) -> None:
 
 def weights_are_saved(exam: Exam) -> None:
     """They are sought by value, since a script may save them under any name."""
-    watcher, saved = exam.lesson.watcher, set()
-    for path in exam.lesson.trial.directory.glob("*.pt"):
-        saved.update(read_checkpoint(path).values())
-
+    watcher = exam.lesson.watcher
+    saved = set(checkpoint_of(exam.lesson.trial).values())
     missing = []
     for weight, name in watcher.names.items():
         if watcher.has_moved(weight) and content(weight) not in saved:
@@ -55,10 +55,14 @@ def weights_are_saved(exam: Exam) -> None:
 
 
 def checkpoint_of(trial: Trial) -> dict[str, object]:
-    path = trial.directory / "checkpoint.pt"
-    if not path.exists():
-        raise Failed("it left no checkpoint.pt", "it saves one", "`run.finish` is not reached")
-    return read_checkpoint(path)
+    try:
+        return read_checkpoint(trial.directory / "checkpoint.pt")
+    except (OSError, UnpicklingError) as error:
+        raise Failed(
+            f"its checkpoint.pt cannot be read: {one_line(error)}",
+            "it saves tensors and plain Python values there",
+            "`run.finish` is not reached, or the saving has been changed",
+        ) from error
 
 
 def repeats(exam: Exam) -> None:

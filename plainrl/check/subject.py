@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from plainrl.check import task
-from plainrl.check.settings import PLACE, SIZES, TASK, known_to
+from plainrl.check.settings import PLACE, SIZES, TASK, as_flag, known_to
 from plainrl.check.task import Journal
 from plainrl.check.verdicts import Crashed
 from plainrl.errors import UserError
@@ -46,14 +46,28 @@ class Subject:
             raise Crashed(error, path) from error
         self.observations, self.actions = "vector", "discrete"  # the task's spaces
         self.numbers = itertools.count()
+        self.fixed = known_to(self.args, TASK | SIZES | PLACE)
+
+    def drop_flag(self, refusal: str) -> bool:
+        """If the script's refusal opens with a flag, as with one for another task, go without it.
+
+        Returns whether that changes anything.
+        """
+        for setting in dataclasses.fields(self.args):
+            is_named = refusal.startswith(f"{as_flag(setting.name)} ")
+            has_default = setting.default is not dataclasses.MISSING
+            if is_named and has_default and setting.name not in self.fixed:
+                self.fixed[setting.name] = setting.default
+                return True
+        return False
 
     def train(self, steps: int, journal: Journal | None = None, **settings: Any) -> Trial:
         """A new run on the task, with no closing evaluation unless `settings` ask for one."""
         journal = journal or Journal()
         directory = self.scratch / str(next(self.numbers))
-        run = dict(total_timesteps=steps, eval_episodes=0, run_dir=directory)
+        run: dict[str, Any] = dict(total_timesteps=steps, eval_episodes=0, run_dir=directory)
         run["env_id"] = task.register(self.observations, self.actions, journal)
-        changes = known_to(self.args, TASK | SIZES | PLACE | run | settings)
+        changes = self.fixed | known_to(self.args, run | settings)
 
         def call() -> Any:
             return self.script.train(dataclasses.replace(self.args, **changes))
