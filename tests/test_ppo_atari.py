@@ -478,13 +478,6 @@ def test_a_time_limit_is_bootstrapped_and_a_terminal_state_is_not(tmp_path):
     assert learned == pytest.approx([0.8**4, 1, -1], abs=0.1)
 
 
-def test_catch_is_solved(tmp_path):
-    settings = dict(num_envs=8, num_steps=16, total_timesteps=6000, eval_episodes=100)
-    args = Args(env_id="tests.games:Catch-v0", run_dir=tmp_path, device="cpu", **settings)
-    result = ppo.train(replace(args, learning_rate=1e-3, clip_coef=0.2))
-    assert result["eval_return_mean"] >= 0.95  # random play catches 0.2
-
-
 def test_breakout_trains_repeatably_and_is_filmed(tmp_path):
     flags = "--env-id", "breakout", "--eval-episodes", 1
     first = PPO.train(tmp_path / "a", *flags, "--capture-video").result

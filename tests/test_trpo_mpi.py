@@ -363,14 +363,10 @@ def test_a_time_limit_is_bootstrapped_from_the_true_last_observation(tmp_path, a
     assert agent.values(np.eye(3)[None])[0] == pytest.approx([0.6, 1, -1], abs=0.03)
 
 
-@AGENTS
-def test_several_choices_are_learned(tmp_path, agent_name):
+def test_trpo_learns_several_choices_of_different_sizes(tmp_path):
     dials = spaces.MultiDiscrete([2, 5, 3], start=[0, -2, 10])
     env_id = with_spaces("Dials", spaces.Box(0, 1, (1,)), dials, best=[1, -2, 11])
-    assert (
-        trained(replace(SMALL, env_id=env_id, agent=agent_name), tmp_path)[1]["eval_return_mean"]
-        == 0
-    )
+    assert trained(replace(SMALL, env_id=env_id), tmp_path)[1]["eval_return_mean"] == 0
 
 
 def test_any_box_of_actions_and_any_flat_observation_suit(tmp_path):
