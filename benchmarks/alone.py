@@ -7,14 +7,15 @@ from typing import Any
 
 import gymnasium as gym
 
-from common.atari import find_rom, make_atari_envs
+from common.atari import AtariEnvs, atari_options
 
 
 def main(env_id: str, seconds: float = 3.0, least_steps: int = 0) -> None:
-    copies = 8 if find_rom(env_id) else 1
-    env: Any = make_atari_envs(env_id, copies) if copies > 1 else gym.make(env_id)
+    options = atari_options(env_id, {}, sticky_actions=0.0)
+    copies = 8 if options else 1
+    env: Any = AtariEnvs(options, copies) if options else gym.make(env_id)
     actions = [env.action_space.sample() for _ in range(1000)]
-    env.reset(seed=0)
+    env.reset(seed=list(range(copies)) if options else 0)
     steps, started = 0, time.perf_counter()
     while (elapsed := time.perf_counter() - started) < seconds or steps < least_steps:
         _, _, terminated, truncated, _ = env.step(actions[steps % len(actions)])

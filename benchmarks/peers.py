@@ -4,17 +4,32 @@ import json
 import time
 from typing import Any, Literal
 
+import gymnasium as gym
 import tyro
 from sb3_contrib import TRPO
 from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    SubprocVecEnv,
+    VecEnv,
+    VecFrameStack,
+    VecNormalize,
+)
 from torch import nn
 
 
-def ppo_atari(subprocesses: bool, device: str) -> PPO:
+def atari_games(subprocesses: bool) -> VecEnv:
     kind = SubprocVecEnv if subprocesses else DummyVecEnv
-    envs = make_atari_env("ale_py:BreakoutNoFrameskip-v4", 8, seed=1, vec_env_cls=kind)
+    return make_atari_env("ale_py:BreakoutNoFrameskip-v4", 8, seed=1, vec_env_cls=kind)
+
+
+def make_car() -> gym.Env[Any, Any]:
+    """In colour, and of the size that ppo_atari.py gives a picture."""
+    return gym.wrappers.ResizeObservation(gym.make("CarRacing-v3", continuous=False), (84, 84))
+
+
+def on_images(envs: VecEnv, device: str) -> PPO:
     return PPO(
         "CnnPolicy",
         VecFrameStack(envs, 4),
@@ -63,7 +78,7 @@ def dqn_factory(device: str) -> DQN:
 
 
 def main(
-    peer: Literal["ppo-atari", "trpo-hopper", "ppo-hopper", "dqn-factory"],
+    peer: Literal["ppo-atari", "car-racing", "trpo-hopper", "ppo-hopper", "dqn-factory"],
     steps: int,
     device: str = "cpu",
     num_envs: int = 1,
@@ -71,7 +86,9 @@ def main(
 ) -> None:
     model: PPO | TRPO | DQN
     if peer == "ppo-atari":
-        model = ppo_atari(subprocesses, device)
+        model = on_images(atari_games(subprocesses), device)
+    elif peer == "car-racing":
+        model = on_images(make_vec_env(make_car, 8, seed=1, vec_env_cls=SubprocVecEnv), device)
     elif peer == "dqn-factory":
         model = dqn_factory(device)
     else:

@@ -68,6 +68,14 @@ CASES = {
         f"{ALONE} ALE/Breakout-v5",
         threads=1,
     ),
+    "car-racing": Case(  # a slow simulator, in eight worker processes on each side
+        4_096,
+        f"{{python}} ppo_atari.py {RUN} --precision {{precision}} --async-envs --no-normalize-obs "
+        '--env-id CarRacing-v3 --env-kwargs {{"continuous":false}}',
+        {"Stable-Baselines3, SubprocVecEnv": f"{PEER} --peer car-racing"},
+        None,
+        threads=2,
+    ),
     "swarm": Case(
         32_768,  # one epoch, with its round
         f"{{python}} -m benchmarks.swarm {RUN} {ONE_THREAD} --swarm-timesteps {{steps}}",
@@ -78,7 +86,8 @@ CASES = {
     "bdq": Case(
         10_000,
         f"{{python}} bdq_bipedal.py {RUN} --precision {{precision}} "
-        "--train-frequency 20 --learning-starts 0 --n-step 1",
+        "--train-frequency 20 --learning-starts 0 --n-step 1 "
+        "--no-normalize-obs --no-normalize-rewards",
         {"Tianshou": "{tianshou} benchmarks/peer_tianshou.py {steps} {device}"},
         f"{ALONE} BipedalWalker-v3",
     ),

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import race, record, revive, slim
-from plainrl.runs import read_directory
+from benchmarks import race, record, revive, slim, speed, yardsticks
+from plainrl.records.runs import read_directory
 from tests.command import table_rows
-from tests.scripts import HIVE, PPO, ROOT, TRPO, checkpoint
+from tests.scripts import BDQ, DQN, HIVE, PPO, ROOT, TRPO, checkpoint
 
 
 def test_a_record_is_plotted_as_its_run_is_and_counts_once(plainrl):
@@ -80,7 +80,7 @@ def test_a_revived_run_goes_on_with_its_weights_curve_and_schedule(tmp_path):
 
     result = PPO.train_here(again, "--learning-rate", 1e-6, steps=80)
     before, after = checkpoint(agent), checkpoint(again)
-    assert result["steps"] == 80 and after["agent"]["obs_moments.batches"] == 5
+    assert result["steps"] == 80 and after["agent"]["obs_normalizer.count"] == 2 + 5 * 4
     assert after["optimizer"]["param_groups"][0]["lr"] == pytest.approx(1e-6 * (1 - 64 / 80))
     assert {int(state["step"]) for state in after["optimizer"]["state"].values()} == {2}
     moved = after["agent"]["trunk.0.weight"] - before["agent"]["trunk.0.weight"].float()
@@ -104,3 +104,24 @@ def test_a_slim_agent_keeps_its_wrappers_state_and_no_secret(tmp_path):
     result = json.loads((tmp_path / "slim/result.json").read_text())
     assert result["eval_returns"] == trained["eval_returns"] == [8, 9]
     assert "swordfish" not in "".join(f.read_text() for f in tmp_path.glob("slim/*.json"))
+
+
+def test_the_yardsticks_play_the_episodes_that_a_run_is_evaluated_on(tmp_path, capsys):
+    flags = ["--env-id", DQN.game("Dice"), "--eval-episodes", "7"]  # its seed alone sets the score
+    score = DQN.train(tmp_path, *flags).result["eval_return_mean"]
+    yardsticks.main(flags)
+    assert f"({score:.1f}, " in capsys.readouterr().out
+    yardsticks.main(["--eval-episodes", "1", "--episode-steps", "100"])
+    scripted, random = (float(line.split()[1]) for line in capsys.readouterr().out.splitlines())
+    assert scripted > 2 * random
+
+
+def test_the_timed_commands_leave_out_the_normalisers_that_their_peers_lack():
+    def settings(script, case):
+        fields = dict(python="python", steps=1024, device="cpu", scratch="runs", precision="auto")
+        return script.args(*speed.CASES[case].ours.format(**fields).split()[2:])
+
+    for args in settings(BDQ, "bdq"), settings(DQN, "dqn"):
+        assert not args.normalize_obs and not args.normalize_rewards and args.n_step == 1
+    car = settings(PPO, "car-racing")
+    assert car.async_envs and car.env_kwargs == {"continuous": False} and not car.normalize_obs
