@@ -48,8 +48,6 @@ figures: .venv/.extras
 		--plot docs/ppo_atari_quick.png --x both --label ppo_atari "plainrl, quick"
 	$(BIN)/plainrl report benchmarks/results/dqn_thorough.json --marks benchmarks/results/marks.json \
 		--plot docs/dqn_thorough.png --label num_agents=1 "one agent" --label num_agents=2 "two agents"
-	$(BIN)/plainrl report benchmarks/results/ppo_atari_hivemind.json --unfinished \
-		--plot docs/ppo_atari_hivemind.png
 	$(BIN)/plainrl report benchmarks/results/learning_to_run.json --plot docs/learning_to_run.png \
 		--label code=239bae93 "agents/runner" --label code=bd865687 "seed 1, 36M steps" \
 		--label total_timesteps=10000000 "run-far"

@@ -166,7 +166,10 @@ class Args:
     @classmethod
     def complete(cls, given: Any, check: Any) -> Any:
         """Lay what was given over a saved run, --config and --preset. Then check it."""
-        settings = with_saved_settings(given.kwargs or {})
+        typed = given.kwargs or {}
+        if typed.get("swarm_timesteps"):  # either length, given alone, sets both
+            typed = {"total_timesteps": typed["swarm_timesteps"]} | typed
+        settings = with_saved_settings(typed)
         if not find_rom(str(settings.get("env_id", cls.env_id))):
             settings = OUTSIDE_ATARI | settings
         with user_error("bad setting", ValidationError):
