@@ -33,12 +33,10 @@ FLAGS_OF: dict[str, Settings] = {
 }
 
 
-def fit_to_weights(settings: Settings, run: Path, args_class: Any) -> Settings:
+def fit_to_weights(settings: Settings, run: Path, _args_class: type | None = None) -> Settings:
     """`settings`, with what the weights of the old `run` need to play as they did."""
     config = read_json(run / "config.json")
     script, view = script_of(config), view_of(config)
-    if script != script_of(args_class.__dataclass_fields__) and not is_ppo(config, args_class):
-        return settings  # the weights are another script's, and loading them will say so
     settings = settings | {"env_wrappers": own_wrappers(settings.get("env_wrappers") or ())}
 
     if script.startswith("ppo_atari"):
@@ -57,11 +55,6 @@ def fit_to_weights(settings: Settings, run: Path, args_class: Any) -> Settings:
     if CODES in views:  # a grid had a network and a normaliser of its own, whatever the flags said
         settings |= {"network": "small", "normalize_obs": False}
     return settings | {"env_wrappers": [*settings["env_wrappers"], *views]}
-
-
-def is_ppo(config: Settings, args_class: Any) -> bool:
-    """The swarm and the single process take each other's weights."""
-    return "num_minibatches" in config and "num_minibatches" in args_class.__dataclass_fields__
 
 
 def own_wrappers(names: Any) -> list[str]:
@@ -136,8 +129,11 @@ def make(settings: Settings, script: str) -> Env | None:
     keywords = {}
     for task, flags in FLAGS_OF.items():
         for name, default in flags.items():
-            if task in env_id and settings.get(name, default) != default:
-                keywords[name] = settings[name]
+            value = settings.get(name, default)
+            if type(default) is int and isinstance(value, float) and value.is_integer():
+                value = int(value)  # typed as 1e3; the script has not checked the settings yet
+            if task in env_id and value != default:
+                keywords[name] = value
     keywords |= settings.get("env_kwargs", {}) | settings.get("practice_kwargs", {})
     if settings.get("senses") and SENSES not in wrappers:
         wrappers.insert(0, SENSES)
