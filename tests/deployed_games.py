@@ -107,6 +107,11 @@ class Switches(Walk):
     action_space = spaces.MultiBinary(2)
 
 
+class Panel(Walk):
+    observation_space, action_space = Picture.observation_space, Switches.action_space
+    show = Picture.show
+
+
 class Drawn(Walk):
     """Its constructor draws the task from the global generators."""
 

@@ -82,6 +82,14 @@ CASES = {
     "choices with a mask among parts": (TRPO, *game("Parts")),
     "a mask under a flattening wrapper": (TRPO, *game("Parts"), "--env-wrappers", FLATTEN),
     "held until the mask forbids it": (TRPO, *game("Parts"), "--skip-frames", 3),
+    "a PettingZoo team": (DQN, "--env-id", "mpe2.simple_spread_v4"),
+    "pictures, switches and a normaliser": (
+        PPO,
+        *game("Panel"),
+        *LIKELIEST,
+        "--env-wrappers",
+        NORMALISER,
+    ),
     "switches": (BDQ, *game("Switches")),
     "a task that its constructor draws": (TRPO, *game("Drawn")),
     "trained in workers": (TRPO, *game("Drawn"), "--async-envs"),
@@ -94,7 +102,7 @@ CASES = {
 )
 def test_whole_episodes_match_the_script_s_evaluation(plainrl, case):
     policy = assert_both_play(plainrl, train(*CASES[case]))
-    assert ("make_env" in metadata()["expects"]) == (case == "normalisers")
+    assert ("make_env" in metadata()["expects"]) == ("normaliser" in case)
     if case == "a team on a level":
         kwargs = json.loads(metadata()["env_kwargs"])
         assert kwargs == dict(level="shelves", num_agents=2, episode_steps=30)
@@ -140,6 +148,15 @@ def test_an_environment_s_state_keeps_its_types_and_its_text_is_exported_only_if
     course = make_env(metadata()).unwrapped
     assert course.login == "hunter2" and course.stage > 1 and course.seen.dtype == np.int16
     assert make_env(metadata(), stage=0).unwrapped.stage == 0  # a keyword wins
+
+
+def test_an_edited_level_is_noticed(plainrl):
+    Path("my.txt").write_text(level := (ROOT / "environments/levels/shelves.txt").read_text())
+    train(DQN, *FACTORY.split(), "--level", "my.txt")
+    Path("my.txt").write_text(f"{level}\n")
+    plainrl.capsys.readouterr()
+    load_policy("run")
+    assert plainrl.capsys.readouterr().err == "notice: the content of --level has changed\n"
 
 
 def test_a_normaliser_in_make_env_does_not_hinder_the_export(plainrl):

@@ -60,7 +60,8 @@ def shoot(run: Place, seed: int | None, max_steps: int, script: Place | None) ->
     def keep_frame(*_: Any) -> None:
         picture = Image.fromarray(frame_of(envs))
         picture.thumbnail((SIDE, SIDE))
-        frames.append(np.asarray(picture))
+        width, height = (side - side % 2 for side in picture.size)  # as MP4 needs them
+        frames.append(np.asarray(picture)[:height, :width])
 
     with saved.loaded(lambda: saved.make_envs(draws=True)) as (agent, envs):
         (episode,) = saved.play(agent, envs, keep_frame)

@@ -39,6 +39,12 @@ def same_task() -> Iterator[None]:
         yield
 
 
+def holds(packed: dict[str, Any], text: str) -> bool:
+    """Whether a state has this text in it. A short one may be among its bytes by chance."""
+    is_in_bytes = len(text) > 5 and text.encode(errors="replace") in packed["bytes"]
+    return is_in_bytes or any(text in held for held in texts_in(unpack(packed)))
+
+
 @dataclass
 class Recipe:
     env_id: str
@@ -56,8 +62,7 @@ class Recipe:
         for name, packed in self.env_state.get("layers", {}).items():
             if packed["tensors"]:
                 raise UserError(f"the state of {name[:-2]} holds tensors; load_policy can play it")
-            held = "\n".join(texts_in(unpack(packed)))
-            if any(text and text in held for text in texts_in(dict(private))):
+            if any(holds(packed, text) for text in texts_in(dict(private)) if text):
                 problem = f"the state of {name[:-2]} holds text from --env-kwargs"
                 raise UserError(f"{problem}; if that is no secret, give --show-text")
             layers[name] = base64.b64encode(packed["bytes"]).decode()

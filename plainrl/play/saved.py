@@ -53,7 +53,8 @@ def script_of(run: Path) -> Path:
     config = read_json(run / "config.json")
     if "format_version" not in config:
         return formats.script_for(run)
-    path = run / "script.py" if (run / "script.py").exists() else bundled(config["exp_name"])
+    own, name = run / "script.py", str(config.get("exp_name"))
+    path = own if own.exists() else bundled(name)
     if path is None:
         raise UserError(f"{run} has no script.py; say which script trained it, with --script")
     return path
@@ -89,7 +90,7 @@ class Saved:
     def loaded(self, make_envs: Callable[[], Any] | None = None) -> Iterator[tuple[Any, Any]]:
         """Its agent and its environment. Of what the script prints, only news of edits shows."""
         script, args = self.script, replace(self.args, capture_video=False)
-        files, printed = script.hash_named_files(args), io.StringIO()
+        files, printed, stderr = script.hash_named_files(args), io.StringIO(), sys.stderr
         with (
             refusals(script),
             redirect_stderr(printed),
@@ -99,10 +100,10 @@ class Saved:
             script.notice_changes(self.run, script.describe_invocation(args, device, envs, files))
             agent = script.Agent(envs, args, device)
             script.load_agent(self.run, agent, envs, args)
+            for line in printed.getvalue().splitlines():
+                if line.startswith("notice:") and line.endswith("has changed"):
+                    print(line, file=stderr)
             yield agent, envs
-        for line in printed.getvalue().splitlines():
-            if line.startswith("notice:") and line.endswith("has changed"):
-                print(line, file=sys.stderr)
 
     def play(self, agent: Any, envs: Any, listener: Listener) -> Any:
         """The episodes of the script's `evaluate`, or none if the listener has had enough."""
