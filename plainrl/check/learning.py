@@ -28,7 +28,8 @@ def learns(exam: Exam) -> None:
         QUIZZES,
         "the action that pays at once, in the state that it learned least",
         "a wrong sign in the loss, an optimiser that never steps, observations and actions that "
-        "are stored a step apart, or actions that are not mapped to the task's bounds",
+        "are stored a step apart, or actions that training or evaluation does not map to the "
+        "task's bounds",
     )
 
 
