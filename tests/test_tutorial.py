@@ -10,6 +10,7 @@ import sys
 
 import pytest
 
+from tests.command import table_rows
 from tests.scripts import ROOT
 from tests.test_watch import screen  # noqa: F401  (a fixture)
 
@@ -30,4 +31,6 @@ def test_the_tutorial_goes_from_cartpole_to_a_deployed_policy(tmp_path, screen):
             assert done.returncode == 0, f"{line}\n{done.stderr}"
             printed.append(done.stdout)
     cartpole, corridor = (json.loads(printed[i])["eval_return_mean"] for i in (0, 2))
-    assert cartpole >= 475 and corridor >= -0.5 and printed[-1] == "arrived\n"
+    assert cartpole >= 475 and corridor == 0 and printed[-1] == "arrived\n"
+    returns = [float(row[1]) for row in table_rows(printed[4])]
+    assert returns[0] < -2 and returns[-1] == 0, printed[4]
