@@ -108,7 +108,7 @@ class Args:
     value_size: Width = 128  # width of the value head's hidden layer
     advantage_size: Width = 128  # width of each advantage head's hidden layer
     normalize_obs: bool = True  # standardise each input by its running mean and variance
-    normalize_rewards: bool = True  # divide them by their running root mean square
+    normalize_rewards: bool = True  # divide them by their usual size so far
     rescale_trunk_grad: bool = False  # scale the gradient into the trunk by 1 / (branches + 1)
     precision: Literal["auto", "float32", "bfloat16"] = "auto"  # of the hidden layers
 
@@ -300,23 +300,25 @@ class Normalizer(nn.Module):
 
 
 class RewardNormalizer(nn.Module):
-    """Divides rewards by their root mean square so far. Zeros do not count: they have no unit."""
+    """Scales rewards to a mean size of 0.3, which is about a walker's. Zeros do not count.
+
+    A root mean square would follow the rare falls, and shrink the rewards for walking.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.count = nn.Buffer(torch.zeros((), dtype=torch.long))
-        self.mean_square = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        self.sizes = nn.Buffer(torch.zeros((), dtype=torch.float64))
         self.scale = nn.Buffer(torch.zeros(()))
 
     def forward(self, rewards: Tensor) -> Tensor:
         return rewards * self.scale
 
     def update(self, rewards: Tensor) -> None:
-        squares = rewards[rewards != 0].double().square()
-        if len(squares):
-            self.count.add_(len(squares))
-            self.mean_square.lerp_(squares.mean(), len(squares) / self.count.double())
-            self.scale.copy_(self.mean_square.rsqrt())
+        self.count.add_(rewards.count_nonzero())
+        self.sizes.add_(rewards.double().abs().sum())
+        if self.count > 0:
+            self.scale.copy_(0.3 / (self.sizes / self.count))
 
 
 class Agent(nn.Module):

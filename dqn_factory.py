@@ -98,7 +98,7 @@ class Args(Settings):  # the factory's settings are flags too
     num_envs: Copies = 1  # environments stepped side by side
     trunk_sizes: Annotated[tuple[Width, ...], Field(min_length=1)] = (128, 128)  # layers' widths
     normalize_obs: bool = True  # standardise each input by its running mean and variance
-    normalize_rewards: bool = True  # divide them by their running root mean square
+    normalize_rewards: bool = True  # divide them by their usual size so far
     buffer_size: Count = 50_000  # transitions kept for replay
     batch_size: Count = 64  # transitions in a gradient step; 128 outside the factory
     learning_starts: Whole = 1_000  # environment steps before the first update
@@ -311,23 +311,26 @@ class Normalizer(nn.Module):
 
 
 class RewardNormalizer(nn.Module):
-    """Divides rewards by their root mean square so far. Zeros do not count: they have no unit."""
+    """Scales rewards so that a usual one is 0.5.
+
+    The usual size is Σ r² / Σ |r|, a mean in which each reward counts by its own size. It hardly
+    moves as the agent earns rewards more often, and Q would lag behind a scale that did.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self.count = nn.Buffer(torch.zeros((), dtype=torch.long))
-        self.mean_square = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        self.sizes = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        self.squares = nn.Buffer(torch.zeros((), dtype=torch.float64))
         self.scale = nn.Buffer(torch.zeros(()))
 
     def forward(self, rewards: Tensor) -> Tensor:
         return rewards * self.scale
 
     def update(self, rewards: Tensor) -> None:
-        squares = rewards[rewards != 0].double().square()
-        if len(squares):
-            self.count.add_(len(squares))
-            self.mean_square.lerp_(squares.mean(), len(squares) / self.count.double())
-            self.scale.copy_(self.mean_square.rsqrt())
+        self.sizes.add_(rewards.double().abs().sum())
+        self.squares.add_(rewards.double().square().sum())
+        if self.squares > 0:
+            self.scale.copy_(0.5 * self.sizes / self.squares)
 
 
 class Agent(nn.Module):
