@@ -105,11 +105,13 @@ def test_an_input_that_never_varied_reads_0(script, dtype):
 
 
 @pytest.mark.parametrize("unit", [1e-4, 1, 1e6])
-def test_rewards_are_divided_by_the_root_mean_square_of_those_that_are_not_0(script, unit):
+def test_rewards_are_scaled_by_their_usual_size_to_which_zeros_add_nothing(script, unit):
     normalizer = script.module.RewardNormalizer()
     for rewards in [0, 0], [0, 1, 0], [0], [-7, 5, 5]:
         normalizer.update(unit * torch.tensor(rewards).float())
-    assert normalizer(unit * torch.tensor([10.0, -5, 0])).tolist() == pytest.approx([2, -1, 0])
+    usual, becomes = {DQN: (100 / 18, 0.5), BDQ: (18 / 4, 0.3)}[script]
+    scaled = normalizer(unit * usual * torch.tensor([2.0, -1, 0]))
+    assert scaled.tolist() == pytest.approx([2 * becomes, -becomes, 0])
 
 
 def test_the_normalisers_see_each_step_once_even_across_a_resume(script, tmp_path):
@@ -121,4 +123,4 @@ def test_the_normalisers_see_each_step_once_even_across_a_resume(script, tmp_pat
     seen = saved["replay"]["obs"][:count].view(-1, 3).double()
     assert 300 < count <= 500
     torch.testing.assert_close(agent["obs_normalizer.mean"], seen.mean(0))
-    assert agent["reward_normalizer.count"] == saved["replay"]["rewards"][:count].count_nonzero()
+    assert agent["reward_normalizer.sizes"] == saved["replay"]["rewards"][:count].abs().sum()
