@@ -276,18 +276,21 @@ def network_dtype(args: Args, device: torch.device) -> torch.dtype:
 
 
 class Normalizer(nn.Module):
-    """Standardises each input by the mean and variance of all that it has shown so far."""
+    """Gives each input a mean of 0 and a standard deviation of 0.3, over all it has shown so far.
+
+    That is about the spread of the walker's own inputs. At 1, it learns a less steady gait.
+    """
 
     def __init__(self, size: int) -> None:
         super().__init__()
         self.count = nn.Buffer(torch.zeros((), dtype=torch.long))
         self.mean = nn.Buffer(torch.zeros(size, dtype=torch.float64))
         self.var = nn.Buffer(torch.zeros(size, dtype=torch.float64))
-        self.scale = nn.Buffer(torch.zeros(size))  # 1 / std, and 0 for an input that never varied
+        self.scale = nn.Buffer(torch.zeros(size))  # 0 for an input that has never varied
 
     def forward(self, obs: Tensor) -> Tensor:
         centred = (obs - self.mean.to(obs.dtype)).float()
-        return centred.mul_(self.scale).clamp_(-10, 10)
+        return centred.mul_(self.scale).clamp_(-3, 3)
 
     def update(self, obs: Tensor) -> None:
         """Merge in (batch, size) (Chan, Golub and LeVeque 1979)."""
@@ -296,7 +299,7 @@ class Normalizer(nn.Module):
         weight, shift = len(obs) / self.count.double(), mean - self.mean
         self.mean.add_(weight * shift)
         self.var.add_(weight * (var - self.var) + weight * (1 - weight) * shift**2)
-        self.scale.copy_(self.var.rsqrt().where(self.var > 1e-60, 0))
+        self.scale.copy_(0.3 * self.var.rsqrt().where(self.var > 1e-60, 0))
 
 
 class RewardNormalizer(nn.Module):
