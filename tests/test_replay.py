@@ -91,9 +91,10 @@ def test_the_normaliser_merges_exactly_in_any_units(script):
     normalizer = script.module.Normalizer(3)
     for part in samples.split([1, 30, 19]):
         normalizer.update(part)
-    expected = (plain - plain.mean(0)) / plain.std(0, correction=0)
+    spread = {DQN: 1, BDQ: 0.3}[script]
+    expected = spread * (plain - plain.mean(0)) / plain.std(0, correction=0)
     torch.testing.assert_close(normalizer(samples), expected.float(), atol=1e-5, rtol=0)
-    assert normalizer(torch.tensor([[0, 0, 1e9]]))[0, ::2].tolist() == [-10, 10]
+    assert normalizer(torch.tensor([[0, 0, 1e9]]))[0, ::2].tolist() == [-10 * spread, 10 * spread]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
