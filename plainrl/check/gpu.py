@@ -95,7 +95,7 @@ class PretendGPU(TorchFunctionMode):
         tensor, *options = args
         if name in ("cpu", "cuda"):
             return self.placed(tensor, name, [tensor])
-        wanted = self.device_of(tensor)
+        wanted: Any = self.device_of(tensor)
         if "device" in kwargs:
             wanted, kwargs["device"] = kwargs["device"] or wanted, CPU
         elif options and isinstance(options[0], Tensor):

@@ -2,6 +2,7 @@
 
 import math
 from pickle import UnpicklingError
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -120,7 +121,7 @@ def require_same_course(tag: str, unbroken: dict[int, float], resumed: dict[int,
 
 
 def curve(trial: Trial, tag: str) -> dict[int, float]:
-    rows = read_scalars(trial.directory, [tag]).get(tag, [])
+    rows: Any = read_scalars(trial.directory, [tag]).get(tag, [])
     return {int(step): float(value) for step, _, value in rows}
 
 

@@ -69,7 +69,7 @@ def reports_own_score(exam: Exam) -> None:
     trial = exam.lesson.trial
     cause = "it is counted from the learner's rewards, or episodes are dropped on their way to "
     cause += '`run.advance`; take them all from info["episode"]'
-    played = {
+    played: dict[str, list[float]] = {
         "charts/episodic_return": [episode.score for episode in trial.journal.training()],
         "charts/episodic_length": [episode.length for episode in trial.journal.training()],
     }
