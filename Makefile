@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SCRIPTS := ppo_atari.py ppo_atari_hivemind.py bdq_bipedal.py trpo_mpi.py dqn_factory.py
-CURVES := ppo_atari bdq_bipedal trpo_mpi dqn_factory dqn_switches
+CURVES := ppo_atari bdq_bipedal trpo_mpi dqn_switches
 
 .PHONY: setup train test test-slow test-all lint bench figures footer recipes
 

@@ -1,11 +1,14 @@
 import os
 import shutil
+import signal
 import sys
 
 # The tests run two at a time, so each gets one thread. MPI ranks stay on this machine's loopback.
 os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "SDL_VIDEODRIVER": "dummy"}
 os.environ |= {"HYDRA_IFACE": "lo", "UCX_TLS": "self,sm", "FI_TCP_IFACE": "lo"}
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+# Started in the background, the tests would pass an ignored Ctrl-C on to their processes.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 import pytest
 import torch

@@ -157,9 +157,9 @@ def test_an_update_values_with_the_target_clips_and_sets_priorities(rng, joint):
     replay = bdq.Replay(bdq.make_envs(args, 1), args, {})
     obs, next_obs = torch.randn(2, 1, 24)
     replay.add(obs, [[0, 1, 2, 3]], [300.0], next_obs, [False], [False])
-    bdq.update_normalizers(agent, replay)  # which makes that reward 1
+    bdq.update_normalizers(agent, replay)  # which makes that reward 0.3
     next_value = target(next_obs)[0, range(4), agent(next_obs)[0].argmax(1)].mean()
-    errors = agent(obs)[0].diagonal() - (1 + 0.5 * next_value)
+    errors = agent(obs)[0].diagonal() - (0.3 + 0.5 * next_value)
     errors = errors.mean() if joint else errors
     stats = bdq.update(agent, target, torch.optim.SGD(agent.parameters()), replay, 1, rng, args)
     assert stats["losses/td_loss"] == pytest.approx(errors.square().mean().item(), rel=1e-4)

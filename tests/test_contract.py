@@ -156,7 +156,8 @@ def test_a_larger_total_extends_a_run(script, saved):
     assert result["steps_per_second"] == pytest.approx(64 / result["seconds"])
     assert json.loads((saved / "config.json").read_text())["total_timesteps"] == 128
     assert curve(saved, "charts/episodic_return")[1] == [10] * 32
-    updates = [c["optimizer"]["state"][0]["step"] for c in (before, checkpoint(saved))]
+    moments = [c["optimizer"]["state"] for c in (before, checkpoint(saved))]
+    updates = [state[min(state)]["step"] for state in moments]
     assert updates[1] >= 2 * updates[0]
 
 
