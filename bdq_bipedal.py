@@ -990,10 +990,9 @@ class Run(ExitStack):
 
     def hold_directory(self) -> None:
         """Make it, and lock it against a second process."""
+        is_new = not self.dir.exists()
         with user_error(f"cannot write to {self.dir}; change --run-dir or --log-dir", OSError):
-            if not self.dir.exists():
-                self.dir.mkdir(parents=True)
-                self.enter_context(self.removed_after_mistake(self.dir))
+            self.dir.mkdir(parents=True, exist_ok=True)
             (self.dir / "run.lock").touch()
         try:
             self.enter_context(FileLock(self.dir / "run.lock", timeout=0, fallback_to_soft=False))
@@ -1001,6 +1000,8 @@ class Run(ExitStack):
             raise UserError(f"{self.dir} is in use") from error
         except OSError:
             pass  # some clusters' file systems have no locks
+        if is_new and os.listdir(self.dir) == ["run.lock"]:
+            self.enter_context(self.removed_after_mistake(self.dir))
         if Path("/proc/self/fd").is_dir():  # Linux has a name for it that survives a renaming
             handle = os.open(self.dir, os.O_RDONLY)
             self.callback(os.close, handle)
