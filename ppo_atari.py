@@ -794,6 +794,8 @@ class Run(ExitStack):
                 self.signals.callback(signal.signal, stop, handler or signal.SIG_DFL)
         self.open()
         self.first_step = self.step
+        if not self.resumed:  # a resume changes no file until it has learned something
+            self.save()
         seed_globals(self.seeds(1, "generators")[0])
         self.started = time.perf_counter()
 
@@ -866,8 +868,7 @@ class Run(ExitStack):
         """Whether to go on training. Writes a checkpoint when one is due."""
         now = time.perf_counter()
         is_due = now - self.saved_at >= 60 * self.args.checkpoint_minutes
-        # A resume changes no file until it has learned something.
-        if is_due and (self.step > self.first_step or not self.resumed):
+        if is_due and self.step > self.first_step:
             self.save()
         has_work = self.step < self.args.total_timesteps and not self.is_done
         is_out_of_time = now - self.started >= 60 * (self.args.max_minutes or math.inf)
