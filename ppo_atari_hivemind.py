@@ -585,7 +585,8 @@ def update_agent(
 ) -> dict[str, float]:
     """Learn from the rollout for some epochs. Returns the metrics of the last one."""
     agent.train()
-    for _ in range(args.update_epochs if args.mode == "local" else 1):
+    epochs = args.update_epochs if args.mode == "local" else 1
+    for _ in range(epochs):
         order = torch.randperm(rollout.values.numel(), device=agent.device)
         epoch = []
         for indices in order.chunk(args.num_minibatches):

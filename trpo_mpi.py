@@ -640,8 +640,9 @@ def trpo_step(agent: Agent, batch: Batch, max_kl: float, args: Args) -> float:
 def descend(agent: Agent, optimizer: Optimizer, batch: Batch, args: Args) -> None:
     """Minibatch steps of the optimiser: on PPO's whole loss, or on TRPO's value loss."""
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    epochs = args.update_epochs if args.agent == "ppo" else args.value_epochs
     agent.train()
-    for _ in range(args.update_epochs if args.agent == "ppo" else args.value_epochs):
+    for _ in range(epochs):
         for indices in torch.randperm(len(batch.obs)).split(args.minibatch_size):
             minibatch = Batch(*[column.index_select(0, indices) for column in batch])
             if args.agent == "ppo":
