@@ -7,8 +7,6 @@ import sys
 os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "SDL_VIDEODRIVER": "dummy"}
 os.environ |= {"HYDRA_IFACE": "lo", "UCX_TLS": "self,sm", "FI_TCP_IFACE": "lo"}
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
-# Started in the background, the tests would pass an ignored Ctrl-C on to their processes.
-signal.signal(signal.SIGINT, signal.default_int_handler)
 
 import pytest
 import torch
@@ -17,6 +15,9 @@ pytest.register_assert_rewrite("tests.scripts", "tests.command")
 
 from tests.command import plainrl  # noqa: E402, F401  (a fixture)
 from tests.scripts import SCRIPTS, Process  # noqa: E402
+
+# Started in the background, the tests would pass an ignored Ctrl-C on to their processes.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):
