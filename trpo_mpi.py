@@ -1,7 +1,7 @@
 """Trust region policy optimisation (TRPO), and PPO, for vector observations, over MPI.
 
-    python trpo_mpi.py --agent ppo --env-id CartPole-v1 --total-timesteps 1e5
     python trpo_mpi.py --seed 1                          # TRPO on Hopper, one rank
+    mpiexec -n 2 python trpo_mpi.py --agent ppo          # for one process, see ppo_vector.py
     mpiexec -n 2 python trpo_mpi.py --preset run-far     # Learning to Run
 
 TRPO is from Schulman et al. 2015 (arXiv:1502.05477), PPO from Schulman et al. 2017
@@ -670,6 +670,8 @@ def update_agent(agent: Agent, optimizer: Optimizer, batch: Batch, args: Args) -
     metrics = {}
     with torch.no_grad():
         old_policy = agent.policy(batch.obs)
+        errors = batch.targets - agent.standardised_values(batch.obs)
+        metrics["explained_variance"] = 1 - all_moments(errors)[1] / all_moments(batch.targets)[1]
     if args.agent == "trpo":
         metrics["step_share"] = torch.tensor(trpo_step(agent, batch, args.max_kl, args))
     descend(agent, optimizer, batch, args)
@@ -683,6 +685,7 @@ def update_agent(agent: Agent, optimizer: Optimizer, batch: Batch, args: Args) -
         metrics["loss"] = metrics["policy_loss"] + args.vf_coef * metrics["value_loss"]
         metrics["entropy"] = policy.entropy()
         metrics["kl_mean"] = kl_divergence(old_policy, policy)
+        metrics["old_approx_kl"] = -log_ratio
         metrics["approx_kl"] = ratio - 1 - log_ratio
         metrics["clipfrac"] = ((ratio - 1).abs() > args.clip_coef).float()
     means = {f"losses/{name}": all_mean(value.mean()).item() for name, value in metrics.items()}

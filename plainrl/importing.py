@@ -16,12 +16,13 @@ import gymnasium as gym
 
 from plainrl.errors import UserError, one_line
 
-BUNDLED = "ppo_atari", "ppo_atari_hivemind", "bdq_bipedal", "trpo_mpi", "dqn_factory"
+BUNDLED = {"ppo_vector", "sac_mujoco", "ppo_atari", "ppo_atari_hivemind"}
+BUNDLED |= {"bdq_bipedal", "trpo_mpi", "dqn_factory"}
 IMPORTS = itertools.count()  # each script gets a module name of its own
 
 
 def bundled(name: str) -> Path | None:
-    """Where one of the five scripts is installed, given its file's or its command's name."""
+    """Where one of our scripts is installed, given its file's or its command's name."""
     module = name.removesuffix(".py").replace("-", "_")
     spec = find_spec(module) if module in BUNDLED else None
     return Path(spec.origin) if spec and spec.origin else None

@@ -1,7 +1,8 @@
 """Tiny environments with known answers. Use one as `--env-id tests.games:Catch-v0`.
 
 Each `Game` is registered once for each kind of learner, as in `tests.games:CounterImage-v0`:
-Image (pictures and buttons), Discrete (vectors and buttons) and Box (vectors and levers).
+Image (pictures and buttons), Discrete (vectors and buttons), Box (vectors and levers) and Steered
+(pictures and levers).
 """
 
 import os
@@ -22,13 +23,14 @@ class Game(gym.Env):
     def __init__(self, kind, render_mode=None):
         self.kind, self.render_mode, self.lifetime = kind, render_mode, 0
         image = spaces.Box(0, 255, (6, 6), np.uint8)
-        self.observation_space = image if kind == "Image" else spaces.Box(0, 1, (3,))
-        self.action_space = spaces.Box(-1, 1, (1,)) if kind == "Box" else spaces.Discrete(2)
+        self.has_image, has_lever = kind in ("Image", "Steered"), kind in ("Box", "Steered")
+        self.observation_space = image if self.has_image else spaces.Box(0, 1, (3,))
+        self.action_space = spaces.Box(-1, 1, (1,)) if has_lever else spaces.Discrete(2)
 
     def show(self):
         lights = np.eye(3, dtype=np.float32)[self.state]
         image = (255 * np.tile(lights.repeat(2), (6, 1))).astype(np.uint8)
-        return image if self.kind == "Image" else lights
+        return image if self.has_image else lights
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -234,6 +236,30 @@ class Spaces(gym.Env):
         return self.obs, -float(np.abs(action - np.array(self.best)).sum()), True, False, {}
 
 
+class Reach(gym.Env):
+    """A point on a plane, which pays and ends only when it is very near its goal."""
+
+    place = spaces.Box(-9, 9, (2,), float)
+    observation_space = spaces.Dict(achieved_goal=place, desired_goal=place)
+    action_space = spaces.Box(0, 2, (2,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.obs = {key: self.np_random.uniform(-1, 1, 2) for key in self.observation_space}
+        return self.obs, {}
+
+    def step(self, action):
+        self.obs["achieved_goal"] += 0.3 * (action - 1)  # in place, as some environments do
+        outcome = *self.obs.values(), {}
+        return self.obs, self.compute_reward(*outcome), self.compute_terminated(*outcome), False, {}
+
+    def compute_terminated(self, achieved, desired, info):
+        return bool(np.linalg.norm(achieved - desired) < 0.05)
+
+    def compute_reward(self, achieved, desired, info):
+        return float(self.compute_terminated(achieved, desired, info))
+
+
 def with_spaces(name, observation_space, action_space, best=0, **spec):
     """Register a `Spaces` game, and return its id."""
     settings = dict(observation_space=observation_space, action_space=action_space, best=best)
@@ -244,7 +270,8 @@ def with_spaces(name, observation_space, action_space, best=0, **spec):
 
 gym.register("Catch-v0", Catch)
 gym.register("Lock-v0", Lock)
+gym.register("Reach-v0", Reach, max_episode_steps=15)
 with_spaces("Unsuitable", spaces.Box(0, 1, (3,)), spaces.Text(2))
 for game in (*Game.__subclasses__(), LongFork, NanObservation, Blind):
-    for kind in ("Image", "Discrete", "Box"):
+    for kind in ("Image", "Discrete", "Box", "Steered"):
         gym.register(f"{game.__name__}{kind}-v0", game, kwargs={"kind": kind})

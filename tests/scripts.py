@@ -97,16 +97,19 @@ class Script:
 
 ROLLOUT = "--num-envs 2 --num-steps 8 --update-epochs 1"
 SWARM = "--target-batch-size 16"
-REPLAY = "--trunk-sizes 16 --batch-size 8 --buffer-size 100 --learning-starts 8 --log-frequency 16"
-SCHEDULES = "--exploration-fraction 1 --no-anneal-lr"
+REPLAY = "--batch-size 8 --buffer-size 100 --learning-starts 8 --log-frequency 16"
+SOFT = "--actor-sizes 16 --critic-sizes 16 --num-envs 2 --final-gamma None"
+PLAIN = "--trunk-sizes 16 --exploration-fraction 1 --no-anneal-lr"
 
 # A script joins the contract tests with a line here.
 SCRIPTS = [
     PPO := Script("ppo_atari", "Image", f"{ROLLOUT} --num-minibatches 2", "--num-steps"),
     HIVE := Script("ppo_atari_hivemind", "Image", f"{PPO.tiny} {SWARM}", "--num-steps"),
-    BDQ := Script("bdq_bipedal", "Box", f"{REPLAY} --num-envs 2", "--buffer-size"),
+    VEC := Script("ppo_vector", "Box", f"{ROLLOUT} --num-minibatches 2", "--num-steps"),
+    SAC := Script("sac_mujoco", "Box", f"{REPLAY} {SOFT}", "--buffer-size"),
+    BDQ := Script("bdq_bipedal", "Box", f"{REPLAY} --trunk-sizes 16 --num-envs 2", "--buffer-size"),
     TRPO := Script("trpo_mpi", "Box", ROLLOUT, "--num-steps"),
-    DQN := Script("dqn_factory", "Discrete", f"{REPLAY} {SCHEDULES}", "--buffer-size"),
+    DQN := Script("dqn_factory", "Discrete", f"{REPLAY} {PLAIN}", "--buffer-size"),
 ]
 EACH = pytest.mark.parametrize("script", SCRIPTS, ids=str)
 ONE = pytest.mark.parametrize("script", [DQN], ids=str)  # for the footer, which all scripts share

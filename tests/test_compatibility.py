@@ -29,8 +29,10 @@ from tests.scripts import (
     NO_STEP,
     PPO,
     ROOT,
+    SAC,
     SCRIPTS,
     TRPO,
+    VEC,
     Process,
     checkpoint,
     contents,
@@ -42,6 +44,12 @@ FIXTURES = ROOT / "tests/fixtures"
 VIEWS = sorted({name.split("/")[0] for name in zipfile.ZipFile(FIXTURES / "views.zip").namelist()})
 EXPORTS = json.loads((FIXTURES / "format_3/exports.json").read_text())
 SLOW = pytest.mark.slow
+FIRST_FORMAT = {VEC: 4, SAC: 4}  # of the scripts that came after the first release
+
+
+def stored(*versions):
+    pairs = [(s, v) for s in SCRIPTS for v in versions if v >= FIRST_FORMAT.get(s, 1)]
+    return pytest.mark.parametrize(("script", "version"), pairs, ids=str)
 
 
 def read(run, name):
@@ -72,7 +80,7 @@ def flat_moments(state, name):
 def assert_nothing_is_lost(old, new):
     for part in "global_step", "recent_returns":
         assert new[part] == old[part]
-    for part in {"agent", "target", "curiosity"} & old.keys():
+    for part in {"agent", "target", "targets", "curiosity"} & old.keys():
         for name, tensor in old[part].items():
             if "_moments." not in name:  # the tests of outputs cover these
                 torch.testing.assert_close(new[part][name], tensor, rtol=0, atol=2e-8)
@@ -88,7 +96,7 @@ def assert_nothing_is_lost(old, new):
         assert torch.equal(torch.cat(columns, 1).float(), rows[:, :-1])
 
 
-@pytest.mark.parametrize("version", [1, 2, 3, 4])
+@stored(1, 2, 3, 4)
 def test_a_stored_run_evaluates_and_resumes_whole(script, run, version):
     then, saved = unpack(script, version, run), checkpoint(run)
     files, steps = contents(run), then["steps"]
@@ -287,7 +295,7 @@ def test_single_steps_take_another_discount(run):
 # ---- Flags and files of settings ----
 
 
-@pytest.mark.parametrize("version", [1, 2, 3, 4])
+@stored(1, 2, 3, 4)
 def test_every_released_flag_is_taken(script, version, run):
     unpack(script, version, run)
     config, words = read(run, "config.json"), []
@@ -308,11 +316,12 @@ def test_the_released_presets_are_there(script):
     atari = "eight-epochs fast quick"
     presets = {PPO: atari, HIVE: f"{atari} large-batch", BDQ: "tianshou paper quick"}
     presets |= {DQN: "plain thorough", TRPO: "mujoco run run-fast run-far"}
+    presets |= {VEC: "mujoco", SAC: "paper"}
     for name in presets[script].split():
         assert script.args("--preset", name).preset == name
 
 
-@pytest.mark.parametrize("version", [2, 3])
+@stored(2, 3)
 def test_the_winner_of_an_old_search_is_taken(script, version, run):
     unpack(script, version, run)
     left_out = "seed", "exp_name", "resume", "run_dir", "evaluate", "config", "preset", "device"

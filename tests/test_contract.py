@@ -145,7 +145,8 @@ def test_resume_restores_every_part(script, saved):
     result = script.run("--resume", saved, *NO_STEP).result
     assert (result["steps"], result["steps_per_second"]) == (64, None)
     after = checkpoint(saved)
-    del before["optimizer"]["param_groups"], after["optimizer"]["param_groups"]  # these are Args
+    for name in before.keys() & {"optimizer", "actor_optimizer"}:
+        del before[name]["param_groups"], after[name]["param_groups"]  # these are Args
     assert before["optimizer"]["state"] and same(after, before)
 
 

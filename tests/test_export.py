@@ -18,7 +18,7 @@ from plainrl.importing import import_script
 from recipes import refresh
 from tests import deployed_games, play_onnx
 from tests.command import edit
-from tests.scripts import BDQ, DQN, HIVE, PPO, ROOT, TRPO, checkpoint
+from tests.scripts import BDQ, DQN, HIVE, PPO, ROOT, SAC, TRPO, VEC, checkpoint
 
 slow = pytest.mark.slow
 SEEDS = DQN.module.derive_seeds(1, "evaluation", 6)
@@ -74,6 +74,9 @@ PENDULUM = "--env-id", "Pendulum-v1", "--env-kwargs", '{"max_episode_steps": 20}
 CASES = {
     "a team on a level": (DQN, *FACTORY.split()),
     "bins": (BDQ, *PENDULUM, "--precision", "bfloat16"),
+    "a squashed Gaussian": (SAC, *PENDULUM),
+    "a Gaussian": (VEC, *PENDULUM),
+    "plain PPO with a mask": (VEC, *game("Parts")),
     "a mask from a method": (TRPO, *game("Asked")),
     "normalisers": (TRPO, *PENDULUM, "--env-wrappers", NORMALISER),
     "a mask among parts": (DQN, *game("Parts")),

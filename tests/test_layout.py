@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.scripts import BDQ, DQN, HIVE, PPO, ROOT, SCRIPTS, TRPO, Process
+from tests.scripts import BDQ, DQN, HIVE, PPO, ROOT, SAC, SCRIPTS, TRPO, VEC, Process
 
 LINE = "# ---- The algorithm ends here"
 # Where a script's footer has needs of its own.
@@ -15,6 +15,8 @@ SMALL = {"choose_device", "describe_machine", "set_up"}
 OWN = {
     PPO: set(),
     HIVE: {"Run.__init__", "make_result"},
+    VEC: SMALL,
+    SAC: SMALL,
     BDQ: {"choose_device", "set_up", "save_checkpoint", "load_agent", "examine"},
     DQN: SMALL | {"named_files", "examine"},
     TRPO: SMALL | {"make_result", "resume_command", "with_saved_settings", "read_preset", "main"},

@@ -17,6 +17,7 @@ from tests.scripts import (
     FOREVER,
     NO_STEP,
     ROOT,
+    SAC,
     TRPO,
     Process,
     checkpoint,
@@ -174,7 +175,7 @@ def test_a_resume_that_fails_or_has_nothing_to_do_changes_no_file(script, saved,
     flags = "--resume", saved, "--total-timesteps", 128
     script.run(*flags, "--env-id", "Nope-v0").assert_refused("--env-id")
     broken = script.run(*flags, "--env-id", script.game("Broken")).stderr
-    assert ("--init-from" if script in (BDQ, DQN) else "ZeroDivisionError") in broken
+    assert ("--init-from" if script in (BDQ, DQN, SAC) else "ZeroDivisionError") in broken
     assert contents(saved) == before
 
 

@@ -15,13 +15,15 @@ from environments import adapters
 from environments.adapters.packing import unpack
 from tests.games import Counter, with_spaces
 from tests.odd_games import Licensed, quiz
-from tests.scripts import BDQ, DQN, HIVE, PPO, TRPO, checkpoint, curve, events, saved_step
+from tests.scripts import BDQ, DQN, HIVE, PPO, SAC, TRPO, VEC, checkpoint, curve, events, saved_step
 
 LEARNS = {
     PPO: "--num-envs 8 --update-epochs 4 --learning-rate 1e-3 --gamma 0.5 --total-timesteps 1280",
     BDQ: "--batch-size 32 --train-frequency 2 --learning-rate 3e-3 --gamma 0 --bins 5 --n-step 1 "
     "--value-size 16 --advantage-size 16 --total-timesteps 600",
     TRPO: "--num-steps 64 --gamma 0 --max-kl 0.1 --total-timesteps 2560",
+    VEC: "--num-steps 32 --update-epochs 4 --gamma 0 --learning-rate 1e-2 --total-timesteps 1280",
+    SAC: "--batch-size 64 --train-frequency 2 --learning-rate 1e-2 --gamma 0 --total-timesteps 800",
     DQN: "--batch-size 32 --learning-rate 1e-2 --gamma 0 --total-timesteps 800",
 }
 ONES = spaces.Box(-1, 1, (2,)), [np.ones(2, np.float32)]
@@ -186,7 +188,7 @@ def test_far_bounds_are_mapped_to(run):
     assert score(TRPO, run / "clipped", env_id, "--no-rescale-actions") == -5 * 30
 
 
-@pytest.mark.parametrize("script", [TRPO, BDQ], ids=str)
+@pytest.mark.parametrize("script", [VEC, SAC, TRPO, BDQ], ids=str)
 def test_an_integer_box_gets_whole_numbers(script, run):
     seen, screens = ONES
     env_id = quiz(seen, spaces.Box(-2, 2, (1,), np.int32), screens, lambda _, a: a[0] == 1)
@@ -230,7 +232,7 @@ def test_the_reward_terms_are_on_in_the_factory_and_a_number_never_flips_a_switc
 
 
 @pytest.mark.parametrize(
-    ("script", "flags"), [(DQN, []), (TRPO, []), (TRPO, ["--agent", "ppo"])], ids=str
+    ("script", "flags"), [(VEC, []), (DQN, []), (TRPO, []), (TRPO, ["--agent", "ppo"])], ids=str
 )
 @pytest.mark.parametrize(("sizes", "method"), [(3, False), ([3, 4], True)], ids=str)
 def test_an_action_mask_is_obeyed(script, run, flags, sizes, method):
@@ -240,7 +242,7 @@ def test_an_action_mask_is_obeyed(script, run, flags, sizes, method):
     assert score(script, run, "tests.odd_games:Forbidden-v0", *flags) == 2
 
 
-@pytest.mark.parametrize("script", [DQN, TRPO], ids=str)
+@pytest.mark.parametrize("script", [VEC, DQN, TRPO], ids=str)
 @pytest.mark.parametrize("method", [False, True])
 @pytest.mark.parametrize(
     "wrapper",
@@ -276,7 +278,7 @@ def test_a_wrapper_that_would_break_a_mask_is_refused(run, method, wrapper):
     assert not run.exists()
 
 
-@pytest.mark.parametrize("script", [PPO, BDQ, TRPO, DQN], ids=str)
+@pytest.mark.parametrize("script", [PPO, VEC, BDQ, TRPO, DQN], ids=str)
 def test_multi_binary_actions_are_learned(script, run):
     space = spaces.Box(0, 1, (2, 2) if script is PPO else (2,))
     screens = [space.low, space.high]
@@ -299,10 +301,11 @@ def test_a_target_values_only_legal_actions():
 @pytest.mark.parametrize(
     ("script", "flags", "takers"),
     [
-        (PPO, "CartPole-v1", "trpo_mpi.py --agent ppo or dqn_factory.py"),
-        (PPO, "Pendulum-v1", "trpo_mpi.py --agent ppo or bdq_bipedal.py"),
-        (DQN, "Pendulum-v1", "trpo_mpi.py --agent ppo or bdq_bipedal.py"),
-        (BDQ, "CartPole-v1", "trpo_mpi.py --agent ppo or dqn_factory.py"),
+        (PPO, "CartPole-v1", "ppo_vector.py or dqn_factory.py"),
+        (PPO, "Pendulum-v1", "ppo_vector.py or sac_mujoco.py or bdq_bipedal.py"),
+        (DQN, "Pendulum-v1", "ppo_vector.py or sac_mujoco.py or bdq_bipedal.py"),
+        (BDQ, "CartPole-v1", "ppo_vector.py or dqn_factory.py"),
+        (SAC, "CartPole-v1", "ppo_vector.py or dqn_factory.py"),
         (
             BDQ,
             'tests.odd_games:Forbidden-v0 --env-kwargs {"sizes":[3],"method":1}',
@@ -317,11 +320,11 @@ def test_a_script_that_refuses_an_environment_names_those_that_take_it(script, f
     assert process.stderr.endswith(f"{takers}\n")
 
 
-@pytest.mark.parametrize("script", [PPO, BDQ, TRPO, DQN], ids=str)
+@pytest.mark.parametrize("script", [PPO, VEC, SAC, BDQ, TRPO, DQN], ids=str)
 def test_a_picture_with_continuous_actions_is_never_sent_to_a_network_for_vectors(script):
     screen = spaces.Box(0, 255, (96, 96, 3), np.uint8)
     process = script.run("--env-id", quiz(screen, ONES[0], [screen.low], None))
-    process.assert_refused("Discrete actions", "ppo_atari.py")
+    process.assert_refused("ppo_continuous", "Discrete actions", "ppo_atari.py")
 
 
 @pytest.mark.parametrize("script", [PPO, TRPO, DQN], ids=str)
@@ -346,7 +349,8 @@ def test_an_image_game_with_a_mask_is_refused(monkeypatch):
 @pytest.mark.parametrize("bound", [np.inf, 3.4e38, 1e10])
 def test_bounds_that_stand_for_none_give_no_bins_and_no_scale(bound):
     flags = "--env-id", quiz(ONES[0], spaces.Box(-bound, bound, (1,)), ONES[1], lambda _, a: a[0])
-    BDQ.run(*flags).assert_refused("real bounds", "trpo_mpi.py")
+    for script in BDQ, SAC:
+        script.run(*flags).assert_refused("real bounds", "ppo_vector.py")
     args = TRPO.args(*flags)
     agent = TRPO.module.Agent(TRPO.module.make_envs(args, 1), args, torch.device("cpu"))
     assert agent.for_env(torch.tensor([[0.5]])) == 0.5
@@ -372,7 +376,7 @@ def test_a_team_is_announced_and_can_be_declined(run, capsys):
 # ---- Observations ----
 
 
-@pytest.mark.parametrize("script", [BDQ, TRPO, DQN], ids=str)
+@pytest.mark.parametrize("script", [VEC, SAC, BDQ, TRPO, DQN], ids=str)
 @pytest.mark.parametrize(
     ("space", "screens"),
     [
@@ -446,14 +450,15 @@ def test_lists_arrays_and_odd_infos_are_taken(script, run):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_an_array_that_is_changed_in_place_is_copied(script, run, monkeypatch):
     pairs = []
-    if script is TRPO:
-        estimate = script.module.estimate_advantages
+    if script in (TRPO, VEC):
+        name = "make_batch" if script is VEC else "estimate_advantages"
+        estimate = getattr(script.module, name)
 
         def watch(agent, rollout, args):
             pairs.extend(zip(rollout.obs[..., 0].flat, rollout.next_obs[..., 0].flat, strict=True))
             return estimate(agent, rollout, args)
 
-        monkeypatch.setattr(script.module, "estimate_advantages", watch)
+        monkeypatch.setattr(script.module, name, watch)
     elif script in (PPO, HIVE):
         values = script.module.Agent.values
 
@@ -463,7 +468,7 @@ def test_an_array_that_is_changed_in_place_is_copied(script, run, monkeypatch):
 
         monkeypatch.setattr(script.module.Agent, "values", watch)
     script.train_here(run, *odd(script, "Odometer"), *["--n-step", 1] * (script in (BDQ, DQN)))
-    if script in (BDQ, DQN):
+    if script in (BDQ, DQN, SAC):
         replay = checkpoint(run)["replay"]
         pairs = torch.stack([replay["obs"], replay["next_obs"]], 1).flatten(2)[..., 0].tolist()
     assert len(pairs) >= 16 and all(after == before + 1 for before, after in pairs)

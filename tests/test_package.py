@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.scripts import BDQ, DQN, HIVE, PPO, ROOT, SCRIPTS, TRPO, Process
+from tests.scripts import BDQ, DQN, HIVE, PPO, ROOT, SAC, SCRIPTS, TRPO, VEC, Process
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 OFFLINE = "--quiet", "--no-deps", "--no-index", "--no-build-isolation"
@@ -54,7 +54,7 @@ def test_every_command_of_the_wheel_trains_and_a_git_url_installs_the_same(sourc
     subprocess.run(build, check=True)
     from_wheel = install(next(tmp_path.glob("*.whl")), tmp_path / "wheel")
     assert len(PROJECT["scripts"]) == len(SCRIPTS) + 1
-    for script in (PPO, HIVE, BDQ, TRPO):
+    for script in (PPO, HIVE, VEC, SAC, BDQ, TRPO):
         assert trains(tmp_path / "wheel", script)
     assert trains(tmp_path / "wheel", DQN, "--level", "shelves")
     report = [tmp_path / "wheel/bin/plainrl", "report", tmp_path / "wheel/runs"]

@@ -48,6 +48,9 @@ def test_a_recipe_passes(name, tmp_path):
 @pytest.mark.parametrize(
     ("name", "flags", "actions"),
     [
+        ("ppo_vector", "", "discrete"),
+        ("ppo_vector", "--clip-vloss", "multidiscrete"),
+        pytest.param("sac_mujoco", "--preset paper", "box", marks=pytest.mark.slow),
         ("trpo_mpi", "", "discrete"),
         ("trpo_mpi", "--agent ppo", "box"),
         ("trpo_mpi", "--agent ppo", "multidiscrete"),

@@ -22,6 +22,7 @@ from tests.scripts import (
     EACH,
     HIVE,
     PPO,
+    SAC,
     SCRIPTS,
     TRPO,
     Call,
@@ -235,7 +236,7 @@ def test_later_wins_key_by_key_wherever_the_sources_meet(script, saved, tmp_path
     if rng.random() < 0.6:
         given["preset"] = rng.choice(sorted(script.module.PRESETS))
         layers.append(script.module.PRESETS[given["preset"]])
-    given |= some() | {"buffer_size": 999} if script in (BDQ, DQN) else some()
+    given |= some() | {"buffer_size": 999} if script in (BDQ, DQN, SAC) else some()
     expected = ChainMap(given, *reversed(layers))
 
     flags = [f"--{name}={x}" for name, x in given.items() if not isinstance(x, bool)]

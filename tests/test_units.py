@@ -7,7 +7,7 @@ import torch
 from gymnasium import spaces
 
 from tests.odd_games import quiz
-from tests.scripts import BDQ, DQN, NO_STEP, PPO, ROOT, TRPO, checkpoint
+from tests.scripts import BDQ, DQN, NO_STEP, PPO, ROOT, SAC, TRPO, VEC, checkpoint
 
 LEARNS = {
     PPO: "--num-envs 8 --num-steps 16 --update-epochs 4 --learning-rate 1e-3 --clip-coef 0.2 "
@@ -15,6 +15,9 @@ LEARNS = {
     BDQ: "--batch-size 32 --train-frequency 2 --learning-rate 3e-3 --bins 3 --value-size 16 "
     "--advantage-size 16 --learning-starts 64 --buffer-size 999 --total-timesteps 600",
     TRPO: "--num-envs 4 --num-steps 64 --max-kl 0.1 --total-timesteps 1536",
+    VEC: "--num-envs 4 --num-steps 32 --update-epochs 4 --total-timesteps 1536",
+    SAC: "--batch-size 64 --train-frequency 2 --learning-rate 1e-2 --learning-starts 64 "
+    "--buffer-size 999 --total-timesteps 800",
     DQN: "--batch-size 32 --learning-rate 1e-2 --learning-starts 64 --buffer-size 999 "
     "--total-timesteps 800",
 }

@@ -113,7 +113,7 @@ def combinations(sizes: Array) -> Array:
     count = math.prod(sizes.tolist())
     if count > MAX_JOINT_ACTIONS and len(sizes) > 1:
         problem = f"its choices make {count} combinations, over {MAX_JOINT_ACTIONS}"
-        raise gym.error.Error(f"{problem}; trpo_mpi.py and bdq_bipedal.py learn each choice apart")
+        raise gym.error.Error(f"{problem}; ppo_vector.py and bdq_bipedal.py learn them apart")
     return np.indices(sizes.tolist()).reshape(len(sizes), count).T
 
 

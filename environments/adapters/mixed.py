@@ -68,7 +68,7 @@ class ImageAndVector(gym.ObservationWrapper[Array, Any, Array]):
 
     def __init__(self, env: Env, sticky_actions: float) -> None:
         if has_mask(env):
-            raise gym.error.Error("this script cannot obey an action mask; use trpo_mpi.py")
+            raise gym.error.Error("this script cannot obey an action mask; use ppo_vector.py")
         self.image = OnlyImage(env)
         frames = as_frames(self.image)
         if sticky_actions:

@@ -40,12 +40,13 @@ def cure(env: Env) -> str:
     masked, is_box = has_mask(env), isinstance(actions, spaces.Box)
     chooses = options_of(actions) is not None
     if is_picture(seen) and is_box:
-        return "give it Discrete actions, with --env-kwargs or --env-wrappers, and use ppo_atari.py"
+        return "use the recipe ppo_continuous, or give it Discrete actions and use ppo_atari.py"
 
     is_vector = seen.is_np_flattenable and not is_picture(seen)
     has_branches = is_bounded(actions) or (chooses and not isinstance(actions, spaces.Discrete))
     takers = {
-        "trpo_mpi.py --agent ppo": is_vector and (chooses or (is_box and not masked)),
+        "ppo_vector.py": is_vector and (chooses or (is_box and not masked)),
+        "sac_mujoco.py": is_vector and is_bounded(actions) and not masked,
         "dqn_factory.py": is_vector and chooses,
         "bdq_bipedal.py": is_vector and has_branches and not masked,
         "ppo_atari.py": len(seen.shape or ()) in (2, 3) and chooses and not masked,
