@@ -22,6 +22,7 @@ from tests.scripts import (
     FOREVER,
     PPO,
     ROOT,
+    SAC,
     Call,
     Process,
     checkpoint,
@@ -53,8 +54,10 @@ def made(tmp_path_factory):
 
 
 def tiny(name, game="Counter", steps=64):
-    flags = (DQN if "dqn" in name else PPO).flags(game, steps)
-    return *flags, *("--env-id", "Errand-v0") * (name == "ppo_dict")
+    flags = {"dqn_quantile": DQN, "sac_her": SAC}.get(name, PPO).flags(game, steps)
+    tasks = {"ppo_dict": "Errand-v0", "sac_her": "tests.games:Reach-v0"}
+    tasks["ppo_continuous"] = f"tests.games:{game}Steered-v0"
+    return *flags, *("--env-id", tasks.get(name)) * (name in tasks)
 
 
 def collected(module, *flags):
@@ -67,7 +70,8 @@ def collected(module, *flags):
         agent.update_normalizers(torch.as_tensor(obs))
     elif args.normalize_obs:
         agent.obs_normalizer.update(torch.as_tensor(obs))
-    obs, *_ = module.collect_rollout(envs, obs, *state, agent, rollout, args)
+    epsilon = [1.0] * hasattr(args, "end_e")
+    obs, *_ = module.collect_rollout(envs, obs, *state, agent, rollout, *epsilon, args)
     return args, agent, rollout, obs
 
 
@@ -98,7 +102,7 @@ class Checkout:
     def __init__(self, folder):
         self.folder = folder
         shutil.copytree(ROOT / "recipes", folder / "recipes")
-        for script in "ppo_atari.py", "dqn_factory.py":
+        for script in "ppo_atari.py", "dqn_factory.py", "sac_mujoco.py":
             shutil.copy(ROOT / script, folder)
         subprocess.run(["git", "init", "-q"], cwd=folder, check=True)
 
@@ -125,6 +129,7 @@ class Checkout:
 
 def test_refreshing_carries_the_patches_over_several_commits_and_an_open_edit(made, tmp_path):
     checkout = Checkout(tmp_path)
+    (tmp_path / "recipes/pqn_atari.patch").unlink()  # it rewrites the line that is edited here
     edits = [("# a small network,", "# a tiny one,"), ("a tiny one", "a wee one")]
     edits.append(("\nimport ctypes\n", "\nimport abc\nimport ctypes\n"))
     for old, new in edits:

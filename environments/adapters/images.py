@@ -9,13 +9,14 @@ import numpy as np
 from gymnasium import spaces, wrappers
 
 from common.atari import atari_options, make_atari_game
-from environments.adapters.actions import combinations
+from environments.adapters.actions import Levers, combinations
 from environments.adapters.base import Adapter, Array, Env, Step, Wrapper
 from environments.adapters.envs import Envs, VectorStep
+from environments.adapters.holding import Hold
 from environments.adapters.making import make, wrap
 from environments.adapters.masks import has_mask, options_of
 from environments.adapters.own import Own
-from environments.adapters.refusals import MAX_GRID, unsuitable
+from environments.adapters.refusals import MAX_GRID, is_bounded, unsuitable
 
 SIDE = 84  # of a picture, as the network gets it
 STACK = 4  # frames in an observation
@@ -44,21 +45,43 @@ def make_image_game(
         game = wrap(make_atari_game(options, serve, video), wrapper_names)
         return stack_frames(as_frames(Lives(Own(game, env_id, keywords, wrapper_names))), "zero")
 
-    try:
-        env = make(env_id, keywords, wrapper_names, "rgb_array" if video else None)
-    except gym.error.UnsupportedMode:
-        env = ShowObservation(make(env_id, keywords, wrapper_names))
-    env = as_frames(env)
+    env = as_frames(make_shown(env_id, keywords, wrapper_names, video))
     if sticky_actions:
         env = wrappers.StickyAction(env, sticky_actions)
     return stack_frames(env, "reset")
 
 
+def make_steered_game(
+    env_id: str,
+    keywords: Mapping[str, Any],
+    wrapper_names: Sequence[str],
+    skip_frames: int = 1,
+    video: bool = False,
+) -> Env:
+    """One copy of a game with images and continuous actions, each held for `skip_frames`."""
+    env = make_shown(env_id, keywords, wrapper_names, video)
+    if not is_image(env.observation_space) or not is_bounded(env.action_space):
+        raise unsuitable(env, "images (a Box with 2 or 3 axes) and Box actions with real bounds")
+    env = Levers(Hold(env, skip_frames))
+    return env if is_stacked(env) else stack_frames(Frames(env), "reset")
+
+
+def make_shown(
+    env_id: str, keywords: Mapping[str, Any], wrapper_names: Sequence[str], video: bool
+) -> Env:
+    try:
+        return make(env_id, keywords, wrapper_names, "rgb_array" if video else None)
+    except gym.error.UnsupportedMode:
+        return ShowObservation(make(env_id, keywords, wrapper_names))
+
+
+def is_image(screen: spaces.Space[Any]) -> bool:
+    return isinstance(screen, spaces.Box | spaces.MultiBinary) and len(screen.shape) in (2, 3)
+
+
 def as_frames(env: Env) -> Env:
     """Observations as (planes, height, width), and buttons that count from 0."""
-    screen = env.observation_space
-    is_image = isinstance(screen, spaces.Box | spaces.MultiBinary) and len(screen.shape) in (2, 3)
-    if not is_image or options_of(env.action_space) is None or has_mask(env):
+    if not is_image(env.observation_space) or options_of(env.action_space) is None or has_mask(env):
         raise unsuitable(env, "images (a Box with 2 or 3 axes) and discrete actions with no mask")
     return Buttons(env) if is_stacked(env) else Frames(Buttons(env))
 

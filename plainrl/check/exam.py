@@ -58,7 +58,7 @@ class Exam:
     def rehearsal(self) -> Trial:
         """A short run, on the first spaces that the script does not refuse. They are kept."""
         refusals = []
-        for observations in "vector", "grid", "dict":
+        for observations in "vector", "grid", "dict", "goal":
             for actions in self.action_kinds:
                 try:
                     return self.rehearse(observations, actions)

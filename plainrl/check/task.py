@@ -68,6 +68,8 @@ OBSERVATIONS: dict[str, spaces.Space[Any]] = {
     "picture": spaces.Box(0, 255, (PICTURE, PICTURE), np.uint8),
 }
 OBSERVATIONS["dict"] = spaces.Dict(image=OBSERVATIONS["grid"], vector=OBSERVATIONS["vector"])
+GOALS = dict.fromkeys(["achieved_goal", "desired_goal"], spaces.Box(0, 1, (1,)))
+OBSERVATIONS["goal"] = spaces.Dict(GOALS | {"observation": OBSERVATIONS["vector"]})
 ACTIONS: dict[str, spaces.Space[Any]] = {
     "box": spaces.Box(2, 6, (1,)),  # away from [-1, 1], which a policy must map to it
     "discrete": spaces.Discrete(2),
@@ -82,6 +84,10 @@ def observe(state: str, kind: str) -> Any:
         return np.eye(len(STATES), dtype=np.float32)[index]
     if kind == "dict":
         return {"image": observe(state, "grid"), "vector": observe(state, "vector")}
+    if kind == "goal":
+        return dict.fromkeys(GOALS, np.zeros(1, np.float32)) | {
+            "observation": observe(state, "vector")
+        }
     grid = np.zeros((SIDE, SIDE), np.uint8)
     grid.flat[index] = 255
     if kind == "grid":
@@ -156,7 +162,14 @@ class Rooms(gym.Env[Any, Any]):
             self.ended = episode
             self.journal.episodes.append(episode)
         state = path.last_seen if terminated else f"{episode.room} {side} {episode.length}"
-        return self.views[state], reward, terminated, truncated, {}
+        return self.views[state], reward, terminated, truncated, {"outcome": (reward, terminated)}
+
+    def compute_reward(self, _achieved: Any, _desired: Any, info: dict[str, Any]) -> Any:
+        """There is only one goal, so hindsight changes nothing."""
+        return info["outcome"][0]
+
+    def compute_terminated(self, _achieved: Any, _desired: Any, info: dict[str, Any]) -> Any:
+        return info["outcome"][1]
 
 
 def register(observations: str, actions: str, journal: Journal) -> str:
