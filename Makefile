@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-SCRIPTS := ppo_atari.py ppo_atari_hivemind.py bdq_bipedal.py trpo_mpi.py dqn_factory.py
+SCRIPTS := ppo_atari.py ppo_vector.py sac_mujoco.py ppo_atari_hivemind.py bdq_bipedal.py trpo_mpi.py dqn_factory.py
 CURVES := ppo_atari bdq_bipedal trpo_mpi dqn_switches
 
 .PHONY: setup train test test-slow test-all lint bench figures footer recipes
@@ -24,7 +24,7 @@ lint: .venv/.extras
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/.extras .venv-tianshou/.ready
+bench: .venv/.extras .venv-tianshou/.ready .venv-sbx/.ready
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 
 # Repeats in the other scripts what you have changed in ppo_atari.py's footer since the last commit.
@@ -65,4 +65,11 @@ figures: .venv/.extras
 .venv-tianshou/.ready: requirements.txt
 	$(PYTHON) -m venv .venv-tianshou
 	.venv-tianshou/bin/python -m pip install $$(grep -oE '^(torch|numpy|box2d|pygame-ce)==[0-9.]+' $<) tianshou==2.1.0
+	touch $@
+
+# So is SBX, which brings JAX.
+.venv-sbx/.ready: requirements.txt
+	$(PYTHON) -m venv .venv-sbx
+	.venv-sbx/bin/python -m pip install $$(grep -oE '^(torch|numpy|gymnasium|mujoco|box2d|pygame-ce|imageio|tyro)==[0-9.]+' $<) \
+		stable-baselines3==2.9.2 sbx-rl==0.28.0
 	touch $@

@@ -51,7 +51,30 @@ def hopper(agent: str, peer: str, envs: int) -> Case:
     return Case(20_480, f"{ours} --num-steps {2048 // envs}", peers, f"{ALONE} Hopper-v5", 1)
 
 
+def beside_sbx(work: str) -> dict[str, str]:
+    return {
+        "SBX": f"{{sbx}} -m benchmarks.zoo sbx {work} {{steps}}",
+        "Stable-Baselines3": f"{{python}} -m benchmarks.zoo stable_baselines3 {work} {{steps}}",
+    }
+
+
 CASES = {
+    "ppo-vector": Case(
+        40_960,
+        f"{{python}} ppo_vector.py {RUN} --env-id Hopper-v5 --num-envs 8 --num-steps 256 "
+        "--update-epochs 10 --num-minibatches 8 --learning-rate 6e-4",
+        beside_sbx("ppo-hopper"),
+        f"{ALONE} Hopper-v5",
+        threads=1,
+    ),
+    "sac": Case(
+        3_000,
+        f"{{python}} sac_mujoco.py {RUN} {ONE_THREAD} --env-id HalfCheetah-v5 --preset paper "
+        "--learning-starts 0",
+        beside_sbx("sac-cheetah"),
+        f"{ALONE} HalfCheetah-v5",
+        threads=1,
+    ),
     "ppo-atari": Case(
         5_120,
         f"{{python}} ppo_atari.py {RUN} --precision {{precision}}",
@@ -189,6 +212,7 @@ def main(
     device: str = "cpu",
     precision: Literal["auto", "float32", "bfloat16"] = "auto",
     tianshou_python: Path = ROOT / ".venv-tianshou/bin/python",
+    sbx_python: Path = ROOT / ".venv-sbx/bin/python",
     output: Path | None = None,
 ) -> None:
     """Time scripts beside their peers.
@@ -200,12 +224,15 @@ def main(
         device: cpu or cuda, for both sides
         precision: passed to the scripts that have this flag
         tianshou_python: a Python that has Tianshou, as made by `make bench`
+        sbx_python: and one that has SBX
         output: a JSON file in which to add or replace these cases' measurements
     """
     if set(cases) - set(CASES) or repeats < 1:
         sys.exit(f"error: give --repeats above 0, and cases from: {', '.join(CASES)}")
     if "bdq" in cases and not tianshou_python.exists():
         sys.exit(f"error: no {tianshou_python}; run `make bench`, or give --tianshou-python")
+    if {"ppo-vector", "sac"} & set(cases) and not sbx_python.exists():
+        sys.exit(f"error: no {sbx_python}; run `make bench`, or give --sbx-python")
     setting = {
         "hardware": hardware(device),
         "precision": precision,
@@ -217,7 +244,8 @@ def main(
         with tempfile.TemporaryDirectory() as scratch:
             work = {"steps": steps or CASES[name].steps, "device": device}
             tools = {"python": sys.executable, "mpiexec": Path(sys.executable).with_name("mpiexec")}
-            others = {"tianshou": tianshou_python, "scratch": scratch, "precision": precision}
+            tools |= {"tianshou": tianshou_python, "sbx": sbx_python}
+            others = {"scratch": scratch, "precision": precision}
             saved[name] = setting | work | compare(CASES[name], repeats, work | tools | others)
         print(report(name, saved[name]), flush=True)
         if output:
