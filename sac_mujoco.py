@@ -18,6 +18,7 @@ from __future__ import annotations
 import copy
 import math
 from contextlib import closing
+from dataclasses import replace
 from typing import Annotated, Any, Literal, NamedTuple
 
 import gymnasium as gym
@@ -52,7 +53,7 @@ class Settings:
     preset: str | None = None  # a group of settings: paper
 
     num_envs: Copies = 8  # environments stepped side by side
-    buffer_size: Count = 400_000  # transitions kept for replay
+    buffer_size: Count = 80_000  # transitions kept; so few updates are best spent on new ones
     batch_size: Count = 256  # transitions in an update
     learning_starts: Annotated[int, Field(ge=0, lt=2**63)] = 5_000  # steps of random actions first
     train_frequency: Count = 4  # environment steps per update of the critics
@@ -65,15 +66,16 @@ class Settings:
     gamma: Fraction = 0.98  # discount factor
     final_gamma: Fraction | None = 0.995  # move it linearly to this, by the last step
     n_step: Width = 3  # rewards summed before the target bootstraps
-    alpha: Positive = 0.05  # the first temperature: the weight of the entropy beside the rewards
+    alpha: Positive = 0.1  # the first temperature: the weight of the entropy beside the rewards
     autotune: bool = True  # move the temperature so that the entropy meets its target
     target_entropy: float = -0.5  # for each dimension of an action in [-1, 1]
+    final_target_entropy: float | None = -1.5  # move it linearly to this, by the last step
     centre_entropy: bool = True  # value only the entropy above that target, so living costs nothing
     dynamics_coef: NonNegative = 1.0  # weight of the critics' prediction of the next observation
     pessimistic_actor: bool = False  # it climbs the lower of the two critics, and not their mean
     log_frequency: Count = 1_000  # environment steps between points on the loss curves
 
-    actor_sizes: Layers = (128, 128)  # widths of the actor's hidden layers
+    actor_sizes: Layers = (256, 256)  # widths of the actor's hidden layers
     critic_sizes: Layers = (256, 256)  # and of each critic's
     layer_norm: bool = True  # normalise each hidden layer
     normalize_obs: bool = True  # standardise each input by its running mean and variance
@@ -102,10 +104,10 @@ PRESETS: dict[str, dict[str, Any]] = {
         n_step=1,
         alpha=1.0,
         target_entropy=-1.0,
+        final_target_entropy=None,
         centre_entropy=False,
         dynamics_coef=0.0,
         pessimistic_actor=True,
-        actor_sizes=(256, 256),
         layer_norm=False,
         normalize_obs=False,
         normalize_rewards=False,
@@ -409,11 +411,19 @@ def actor_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, Tensor]:
     return (alpha * log_probs - q).mean(), -log_probs.detach().mean()
 
 
-def gamma_at(step: int, args: Args) -> float:
-    """A short horizon learns sooner, and a long one fears a fall more."""
-    if args.final_gamma is None:
-        return args.gamma
-    return args.gamma + (args.final_gamma - args.gamma) * step / args.total_timesteps
+def scheduled(args: Args, step: int) -> Args:
+    """The settings at this step. Each of these moves linearly, if it has a final value.
+
+    Much noise and a short horizon find a gait sooner. Then less noise sharpens it, and a longer
+    horizon makes it fear a fall.
+    """
+    done = step / args.total_timesteps
+    gamma, entropy = args.gamma, args.target_entropy
+    if args.final_gamma is not None:
+        gamma += done * (args.final_gamma - gamma)
+    if args.final_target_entropy is not None:
+        entropy += done * (args.final_target_entropy - entropy)
+    return replace(args, gamma=gamma, target_entropy=entropy)
 
 
 # ---- Collect, update, evaluate ----
@@ -452,10 +462,10 @@ def update_normalizers(agent: Agent, replay: Replay) -> None:
     replay.counted = replay.added
 
 
-def sample_batch(agent: Agent, replay: Replay, gamma: float, args: Args) -> Batch:
+def sample_batch(agent: Agent, replay: Replay, args: Args) -> Batch:
     slots = torch.randint(len(replay), (args.batch_size,)).numpy()
     obs = replay.obs[slots]
-    summed, last, discounted = n_step_return(replay, slots, args.n_step, gamma)
+    summed, last, discounted = n_step_return(replay, slots, args.n_step, args.gamma)
     arrays = replay.actions[slots], summed, discounted, replay.next_obs[slots] - obs
     actions, rewards, discounts, changes = (torch.as_tensor(x, device=agent.device) for x in arrays)
     if agent.reward_normalizer is not None:
@@ -561,6 +571,7 @@ def train(args: Args) -> dict[str, Any]:
         metrics: dict[str, float] = {}
         while run.continues():
             before, after = run.step, run.step + args.num_envs
+            now = scheduled(args, before)
             if args.anneal_lr:
                 set_learning_rate(optimizer, 1 - before / args.total_timesteps)
                 set_learning_rate(actor_optimizer, 1 - before / args.total_timesteps)
@@ -571,10 +582,10 @@ def train(args: Args) -> dict[str, Any]:
             for step in range(max(before, args.learning_starts) + 1, after + 1):
                 if step % args.train_frequency == 0:
                     update_normalizers(agent, replay)
-                    batch = sample_batch(agent, replay, gamma_at(before, args), args)
-                    metrics |= update_critics(agent, targets, optimizer, batch, args)
+                    batch = sample_batch(agent, replay, now)
+                    metrics |= update_critics(agent, targets, optimizer, batch, now)
                 if step % (args.train_frequency * args.policy_frequency) == 0:
-                    metrics |= update_actor(agent, actor_optimizer, batch, args)
+                    metrics |= update_actor(agent, actor_optimizer, batch, now)
                     update_targets(pairs, args.tau)
 
             run.advance(args.num_envs, episodes)
@@ -609,7 +620,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, field, fields, replace  # noqa: F401  (replace is for your edits)
+from dataclasses import asdict, field, fields
 from datetime import datetime
 from functools import cached_property
 from hashlib import sha256

@@ -98,7 +98,8 @@ class Script:
 ROLLOUT = "--num-envs 2 --num-steps 8 --update-epochs 1"
 SWARM = "--target-batch-size 16"
 REPLAY = "--batch-size 8 --buffer-size 100 --learning-starts 8 --log-frequency 16"
-SOFT = "--actor-sizes 16 --critic-sizes 16 --num-envs 2 --final-gamma None"
+SOFT = "--actor-sizes 16 --critic-sizes 16 --num-envs 2"
+STEADY = "--final-gamma None --final-target-entropy None"
 PLAIN = "--trunk-sizes 16 --exploration-fraction 1 --no-anneal-lr"
 
 # A script joins the contract tests with a line here.
@@ -106,7 +107,7 @@ SCRIPTS = [
     PPO := Script("ppo_atari", "Image", f"{ROLLOUT} --num-minibatches 2", "--num-steps"),
     HIVE := Script("ppo_atari_hivemind", "Image", f"{PPO.tiny} {SWARM}", "--num-steps"),
     VEC := Script("ppo_vector", "Box", f"{ROLLOUT} --num-minibatches 2", "--num-steps"),
-    SAC := Script("sac_mujoco", "Box", f"{REPLAY} {SOFT}", "--buffer-size"),
+    SAC := Script("sac_mujoco", "Box", f"{REPLAY} {SOFT} {STEADY}", "--buffer-size"),
     BDQ := Script("bdq_bipedal", "Box", f"{REPLAY} --trunk-sizes 16 --num-envs 2", "--buffer-size"),
     TRPO := Script("trpo_mpi", "Box", ROLLOUT, "--num-steps"),
     DQN := Script("dqn_factory", "Discrete", f"{REPLAY} {PLAIN}", "--buffer-size"),

@@ -73,7 +73,7 @@ def test_the_soft_target_by_hand(monkeypatch, centre_entropy, value):
 
 def test_the_target_is_of_the_next_observation_and_the_policy_s_action_there():
     agent, replay = collected()
-    batch, seen = sac.sample_batch(agent, replay, 0.9, SMALL), []
+    batch, seen = sac.sample_batch(agent, replay, SMALL), []
     batch = batch._replace(next_inputs=torch.randn(8, 3))
     agent.actor[-1].weight.data[0] *= 30
     agent.actor[-1].bias.data[1] = -9  # next to no noise
@@ -117,10 +117,11 @@ def test_the_targets_move_by_hand():
     assert (target.tolist(), weights.tolist()) == ([1, 6], [4, 0])
 
 
-def test_the_discount_by_hand():
-    args = replace(SMALL, gamma=0.5, final_gamma=0.9, total_timesteps=100)
-    assert sac.gamma_at(25, args) == pytest.approx(0.6)
-    assert sac.gamma_at(25, replace(args, final_gamma=None)) == 0.5
+def test_the_schedules_by_hand():
+    args = replace(SMALL, gamma=0.5, target_entropy=1, total_timesteps=100)
+    now = sac.scheduled(replace(args, final_gamma=0.9, final_target_entropy=-1), 25)
+    assert (now.gamma, now.target_entropy) == pytest.approx((0.6, 0.5))
+    assert sac.scheduled(args, 25) == args  # which has no final values
 
 
 def test_rewards_are_scaled_by_the_size_of_those_that_are_not_zero():
@@ -160,7 +161,10 @@ def test_returns_follow_their_own_episode_round_the_ring(game, last_discounts):
 def test_a_batch_holds_the_change_of_one_step_and_the_observation_after_n():
     args = replace(SMALL, env_id="Pendulum-v1", num_envs=1, batch_size=64, normalize_obs=False)
     agent, replay = collected(args, steps=30)
-    batch, obs = sac.sample_batch(agent, replay, 0.9, args), replay.obs[:30] + replay.origin
+    batch, obs = (
+        sac.sample_batch(agent, replay, replace(args, gamma=0.9)),
+        replay.obs[:30] + replay.origin,
+    )
     following = replay.next_obs[:30] + replay.origin
     slots = torch.cdist(batch.inputs, torch.tensor(obs)).argmin(1).numpy()
     changes = (following - obs - (following - obs).mean(0)) / (following - obs).std(0)
@@ -178,7 +182,7 @@ def test_an_input_far_from_zero_keeps_its_digits():
     agent, replay = collected(args, steps=40)
     played = agent.inputs(np.array(screens)).ravel()
     assert played[1] - played[0] > 1.5 and replay.obs.dtype == np.float32
-    torch.testing.assert_close(sac.sample_batch(agent, replay, 0, args).inputs.unique(), played)
+    torch.testing.assert_close(sac.sample_batch(agent, replay, args).inputs.unique(), played)
 
 
 def test_actions_are_stored_in_the_policy_s_range_and_played_in_the_bounds():
@@ -222,7 +226,7 @@ def test_fine_tuning_starts_with_the_saved_critics_as_targets_and_no_random_play
 def test_the_entropy_comes_to_its_target(run):
     seen = spaces.Box(0, 1, (1,))
     env_id = quiz(seen, spaces.Box(-1, 1, (1,)), [seen.low], lambda _, a: -((a[0] - 0.3) ** 2))
-    flags = "--env-id", env_id, "--gamma", 0, "--final-gamma", "None", "--learning-rate", 0.02
+    flags = "--env-id", env_id, "--gamma", 0, "--learning-rate", 0.02
     flags += "--batch-size", 64, "--train-frequency", 1, "--policy-frequency", 1
     assert SAC.train_here(run, *flags, steps=600)["eval_return_mean"] > -5 * 0.1**2
     assert np.mean(curve(run, "losses/entropy")[1][-8:]) == pytest.approx(-0.5, abs=0.2)
