@@ -78,10 +78,11 @@ PRESETS: dict[str, dict[str, Any]] = {
         update_epochs=5,
         num_minibatches=8,
         learning_rate=1e-3,
-        gamma=0.995,
-        gae_lambda=0.95,
+        gamma=0.993,
+        gae_lambda=0.92,
         ent_coef=0.0,
         hidden_size=128,
+        init_log_std=-1.0,
     ),
 }
 
