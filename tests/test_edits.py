@@ -7,16 +7,16 @@ import torch
 
 import plainrl
 from tests.games import Counter
-from tests.scripts import BDQ, DQN, HIVE, NO_STEP, PPO, TRPO, checkpoint, curve, same
+from tests.scripts import BDQ, DQN, HIVE, NO_STEP, PPO, SAC, TRPO, VEC, checkpoint, curve, same
 
-ALONE = pytest.mark.parametrize(
-    "script", [PPO, BDQ, TRPO, DQN], ids=str
-)  # the swarm's PPO is PPO's
+# The swarm's PPO is PPO's.
+ALONE = pytest.mark.parametrize("script", [PPO, VEC, SAC, BDQ, TRPO, DQN], ids=str)
 LOOP = "            if args.anneal_lr:\n"  # the first line that every loop has
 START = "        run.start("
 PARTS = "optimizer=optimizer"
 END_OF_AGENT = {PPO: "        self.device, self.dtype =", DQN: "        self.to(device)"}
 END_OF_AGENT |= {BDQ: "        self.to(device)", TRPO: "        self.eval()"}
+END_OF_AGENT |= {SAC: "        self.to(device)", VEC: "        self.to(device)"}
 
 
 def before(line, new, indent=8):
@@ -50,6 +50,9 @@ SCHEDULED = [
     (PPO, "clip_coef", 1e-4, ""),
     (PPO, "gamma", 0.5, "--env-id tests.games:CounterImage-v0"),
     (HIVE, "target_batch_size", 32, "--mode gradients"),
+    (VEC, "ent_coef", 0.5, ""),
+    (SAC, "target_entropy", 5.0, ""),
+    (SAC, "n_step", 1, "--env-id tests.games:CounterBox-v0"),
     (BDQ, "batch_size", 4, ""),
     (BDQ, "priority_alpha", 0.1, "--prioritized-replay"),
     (BDQ, "n_step", 1, "--env-id tests.games:CounterBox-v0"),
@@ -64,7 +67,7 @@ SCHEDULED = [
 def test_a_setting_that_is_replaced_in_the_loop_acts(
     script, weights_after, tmp_path, name, value, others
 ):
-    first = "            now = scheduled(" if script is TRPO else LOOP
+    first = "            now = scheduled(" if script in (SAC, TRPO) else LOOP
     idea = script.copy(tmp_path, before(first, f"args = replace(args, {name}={value})", 12))
     plain = weights_after(script, "plain", *others.split())
     typed = weights_after(script, "typed", *others.split(), f"--{name}", value)
@@ -72,16 +75,19 @@ def test_a_setting_that_is_replaced_in_the_loop_acts(
     assert same(scheduled, typed) and not same(scheduled, plain)
 
 
-@pytest.mark.parametrize("script", [BDQ, TRPO, DQN], ids=str)
+@pytest.mark.parametrize("script", [VEC, SAC, BDQ, TRPO, DQN], ids=str)
 def test_a_wrapper_in_make_env_changes_the_learner_s_reward_and_not_the_score(
     script, run, tmp_path
 ):
     last = {
+        VEC: "        if isinstance(env.action_space",
+        SAC: "        if not adapters.is_bounded",
         BDQ: "    has_choices =",
         TRPO: "    if args.mirror_frames:",
         DQN: "    return adapters.T",
     }
-    idea = script.copy(tmp_path, before(last[script], "env = gym.wrappers.NormalizeReward(env)", 4))
+    wrapped = "env = gym.wrappers.NormalizeReward(env)"
+    idea = script.copy(tmp_path, before(last[script], wrapped, 8 if script in (VEC, SAC) else 4))
     assert idea.train_here(run)["eval_returns"] == [10, 10]
     assert curve(run, "charts/episodic_return")[1] == [10] * 16
     script.train_here(tmp_path / "plain")
@@ -160,7 +166,7 @@ def test_each_parameter_group_is_zeroed_clipped_and_annealed(script, weights_aft
         split += f"optimizer.add_param_group(dict(params=rest, lr={ratio} * args.learning_rate))"
         return script.copy(tmp_path, before(START, split))
 
-    flags = "--max-grad-norm", 0.01, "--anneal-lr"
+    flags = ["--anneal-lr"] if script is SAC else ["--anneal-lr", "--max-grad-norm", 0.01]
     assert same(
         weights_after(with_two_groups(1), "two", *flags), weights_after(script, "one", *flags)
     )
@@ -176,6 +182,8 @@ def test_each_parameter_group_is_zeroed_clipped_and_annealed(script, weights_aft
     ("script", "flags"),
     [
         (PPO, ""),
+        (VEC, ""),
+        (SAC, ""),
         (BDQ, ""),
         (DQN, ""),
         (TRPO, ""),
@@ -185,9 +193,9 @@ def test_each_parameter_group_is_zeroed_clipped_and_annealed(script, weights_aft
     ids=str,
 )
 def test_a_frozen_layer_stays_and_the_rest_learns(script, weights_after, tmp_path, flags):
-    layer = "actor.0" if script is TRPO else "trunk.0"
+    layer = "actor.0" if script in (VEC, SAC, TRPO) else "trunk.0"
     freeze = f"self.get_submodule('{layer}').requires_grad_(False)"
-    idea = script.copy(tmp_path, before("        self.eval()", freeze))
+    idea = script.copy(tmp_path, before(END_OF_AGENT.get(script, "        self.eval()"), freeze))
     early = weights_after(idea, "run", *flags.split(), steps=32)
     late = weights_after(idea, "run", *flags.split(), steps=64)
     weights = {name for name in early if name.endswith(("weight", "bias"))}
@@ -196,7 +204,7 @@ def test_a_frozen_layer_stays_and_the_rest_learns(script, weights_after, tmp_pat
 
 @ALONE
 def test_batch_norm_and_dropout_train_evaluate_and_export(script, run, tmp_path):
-    layers = "self.actor" if script is TRPO else "self.trunk"
+    layers = "self.actor" if script in (VEC, SAC, TRPO) else "self.trunk"
     norm = "nn.BatchNorm2d(32)" if script is PPO else f"nn.BatchNorm1d({layers}[0].out_features)"
     added = f"{layers}.insert(1, {norm})\n{layers}.insert(2, nn.Dropout(0.5))"
     idea = script.copy(tmp_path, before(END_OF_AGENT[script], added))

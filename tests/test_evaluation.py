@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.odd_games import Unfixable
-from tests.scripts import DQN, PPO, TRPO, checkpoint, curve, same
+from tests.scripts import DQN, PPO, SAC, TRPO, VEC, checkpoint, curve, same
 
 
 def test_one_instance_plays_all_episodes_and_skips_no_level(script, run):
@@ -53,7 +53,7 @@ def test_evaluating_in_the_loop_changes_nothing(script, run, tmp_path, monkeypat
     assert len(scores) >= 4 and all(len(outcomes) == 2 for outcomes in scores)
 
 
-@pytest.mark.parametrize("script", [PPO, TRPO], ids=str)
+@pytest.mark.parametrize("script", [PPO, VEC, SAC, TRPO], ids=str)
 def test_a_flag_chooses_sampled_or_likeliest_actions(script, run):
     script.train_here(run, "--env-id", script.game("Side"), "--learning-rate", 1e-9, steps=16)
     scores = {}

@@ -476,3 +476,17 @@ def test_the_running_task_s_flags_are_refused_elsewhere(tmp_path):
 def test_a_mujoco_video_follows_the_agent():
     world = trpo.make_env(Args(capture_video=True), evaluation=True).unwrapped
     assert world.mujoco_renderer.camera_id == world.model.camera("track").id
+
+
+def test_cleanrl_s_metrics_by_hand(monkeypatch):
+    args = replace(SMALL, agent="ppo")
+    agent, rollout = collected(args)
+    batch = make_batch(agent, rollout, args)
+    ratios = torch.tensor([0.5, 1, 1.1, 2]).repeat(32)
+    batch.log_probs.sub_(ratios.log())
+    batch.targets.copy_(2 * agent.standardised_values(batch.obs).detach() + 7)
+    monkeypatch.setattr(trpo, "descend", lambda *_: None)
+    metrics = trpo.update_agent(agent, None, batch, args)
+    names = "old_approx_kl", "approx_kl", "clipfrac", "explained_variance"
+    expected = -math.log(1.1) / 4, (0.6 - math.log(1.1)) / 4, 0.5, 0.75
+    assert [metrics[f"losses/{name}"] for name in names] == pytest.approx(expected, abs=1e-4)
