@@ -64,7 +64,7 @@ class Settings:
     adam_beta2: Annotated[float, Field(ge=0, lt=1)] = 0.99  # its memory of the gradients' size
     weight_decay: NonNegative = 0.05  # shrink the weights by this times the rate at each step
     gamma: Fraction = 0.98  # discount factor
-    final_gamma: Fraction | None = 0.995  # move it linearly to this, by the last step
+    final_gamma: Fraction | None = 0.995  # it grows to this in time, and sooner if episodes fall
     n_step: Width = 3  # rewards summed before the target bootstraps
     alpha: Positive = 0.1  # the first temperature: the weight of the entropy beside the rewards
     autotune: bool = True  # move the temperature so that the entropy meets its target
@@ -294,6 +294,7 @@ class Replay:
         self.latest = [-1] * envs.num_envs  # the slot of each environment's last step, likewise
         self.added = 0  # steps so far
         self.counted = 0  # those of them that the normalisers have seen
+        self.falls = 0.0  # share of the last 50 or so episodes that ended in a terminal state
         self.task = task  # a resume on another would learn from the wrong steps
 
     def __len__(self) -> int:
@@ -318,6 +319,9 @@ class Replay:
         if self.latest[env] >= 0:
             self.following[self.latest[env]] = slot
         self.latest[env] = -1 if ended else slot
+        if ended:
+            fell = not self.alive[slot]
+            self.falls += (fell - self.falls) / 50
 
     def arrays(self) -> dict[str, Array]:
         """The filled part of each."""
@@ -326,13 +330,14 @@ class Replay:
 
     def state_dict(self) -> dict[str, Any]:
         state = {name: torch.from_numpy(array) for name, array in self.arrays().items()}
-        return state | {"added": self.added, "counted": self.counted, "task": self.task}
+        counts = {"added": self.added, "counted": self.counted, "falls": self.falls}
+        return state | counts | {"task": self.task}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name in self.task:
             if state["task"][name] != self.task[name]:
                 raise ValueError(f"its replay is from another {as_flag(name)}; use --init-from")
-        self.added, self.counted = state["added"], state["counted"]
+        self.added, self.counted, self.falls = state["added"], state["counted"], state["falls"]
         if len(state["obs"]) != len(self):
             raise ValueError(f"--buffer-size does not match its {len(state['obs'])} transitions")
         for name, array in self.arrays().items():
@@ -411,16 +416,16 @@ def actor_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, Tensor]:
     return (alpha * log_probs - q).mean(), -log_probs.detach().mean()
 
 
-def scheduled(args: Args, step: int) -> Args:
+def scheduled(args: Args, step: int, falls: float) -> Args:
     """The settings at this step. Each of these moves linearly, if it has a final value.
 
-    Much noise and a short horizon find a gait sooner. Then less noise sharpens it, and a longer
-    horizon makes it fear a fall.
+    Much noise and a short horizon find a gait sooner, and then less noise sharpens it. But with a
+    short horizon a last dive pays. So the discount also grows with the share of episodes that fall.
     """
     done = step / args.total_timesteps
     gamma, entropy = args.gamma, args.target_entropy
     if args.final_gamma is not None:
-        gamma += done * (args.final_gamma - gamma)
+        gamma += max(done, falls) * (args.final_gamma - gamma)
     if args.final_target_entropy is not None:
         entropy += done * (args.final_target_entropy - entropy)
     return replace(args, gamma=gamma, target_entropy=entropy)
@@ -571,7 +576,7 @@ def train(args: Args) -> dict[str, Any]:
         metrics: dict[str, float] = {}
         while run.continues():
             before, after = run.step, run.step + args.num_envs
-            now = scheduled(args, before)
+            now = scheduled(args, before, replay.falls)
             if args.anneal_lr:
                 set_learning_rate(optimizer, 1 - before / args.total_timesteps)
                 set_learning_rate(actor_optimizer, 1 - before / args.total_timesteps)
@@ -590,7 +595,8 @@ def train(args: Args) -> dict[str, Any]:
 
             run.advance(args.num_envs, episodes)
             if after % args.log_frequency < args.num_envs or after >= args.total_timesteps:
-                run.log(metrics | {"charts/learning_rate": optimizer.param_groups[0]["lr"]})
+                rate = optimizer.param_groups[0]["lr"]
+                run.log(metrics | {"charts/learning_rate": rate, "charts/gamma": now.gamma})
         return run.finish()
 
 

@@ -117,11 +117,22 @@ def test_the_targets_move_by_hand():
     assert (target.tolist(), weights.tolist()) == ([1, 6], [4, 0])
 
 
-def test_the_schedules_by_hand():
+@pytest.mark.parametrize(("falls", "gamma"), [(0.1, 0.6), (0.75, 0.8)])
+def test_the_schedules_by_hand(falls, gamma):
     args = replace(SMALL, gamma=0.5, target_entropy=1, total_timesteps=100)
-    now = sac.scheduled(replace(args, final_gamma=0.9, final_target_entropy=-1), 25)
-    assert (now.gamma, now.target_entropy) == pytest.approx((0.6, 0.5))
-    assert sac.scheduled(args, 25) == args  # which has no final values
+    now = sac.scheduled(replace(args, final_gamma=0.9, final_target_entropy=-1), 25, falls)
+    assert (now.gamma, now.target_entropy) == pytest.approx((gamma, 0.5))
+    assert sac.scheduled(args, 25, falls) == args  # which has no final values
+
+
+@pytest.mark.parametrize(("game", "fell"), [("Match", 1), ("Endless", 0)])
+def test_only_terminal_states_raise_the_discount_early_and_a_resume_keeps_that(run, game, fell):
+    flags = "--gamma", 0, "--final-gamma", 1, "--env-kwargs", '{"max_episode_steps": 4}'
+    SAC.train_here(run, *flags, game=game, steps=32)
+    SAC.train_here(run, *flags, game=game, steps=160)
+    assert checkpoint(run)["replay"]["falls"] == pytest.approx(fell * (1 - 0.98**160))
+    steps, gammas = curve(run, "charts/gamma")
+    assert gammas[steps.index(48)] == pytest.approx(1 - 0.98**46 if fell else 46 / 160)
 
 
 def test_rewards_are_scaled_by_the_size_of_those_that_are_not_zero():
