@@ -112,6 +112,26 @@ class Panel(Walk):
     show = Picture.show
 
 
+class Wheel(Walk):
+    observation_space, action_space = Picture.observation_space, Clock.action_space
+    show = Picture.show
+
+
+class Goal(Walk):
+    place = spaces.Box(0, 1, (2,))
+    observation_space = spaces.Dict(achieved_goal=place, desired_goal=place)
+    action_space = Clock.action_space
+
+    def show(self):
+        return {"achieved_goal": self.state[:2], "desired_goal": self.state[2:]}
+
+    def compute_reward(self, achieved, desired, info):
+        return float(achieved @ desired)
+
+    def compute_terminated(self, achieved, desired, info):
+        return False
+
+
 class Drawn(Walk):
     """Its constructor draws the task from the global generators."""
 

@@ -47,9 +47,12 @@ SLOW = pytest.mark.slow
 FIRST_FORMAT = {VEC: 4, SAC: 4}  # of the scripts that came after the first release
 
 
+def released(*versions):
+    return [(s, v) for s in SCRIPTS for v in versions if v >= FIRST_FORMAT.get(s, 1)]
+
+
 def stored(*versions):
-    pairs = [(s, v) for s in SCRIPTS for v in versions if v >= FIRST_FORMAT.get(s, 1)]
-    return pytest.mark.parametrize(("script", "version"), pairs, ids=str)
+    return pytest.mark.parametrize(("script", "version"), released(*versions), ids=str)
 
 
 def read(run, name):
@@ -411,7 +414,7 @@ def edited_copy(script, version, folder):
 
 @pytest.mark.parametrize(
     ("script", "version"),
-    [pytest.param(s, v, marks=() if (s, v) == (DQN, 3) else SLOW) for s in SCRIPTS for v in (2, 3)],
+    [pytest.param(*pair, marks=() if pair == (DQN, 3) else SLOW) for pair in released(2, 3)],
     ids=str,
 )
 def test_an_old_copy_runs_beside_its_release_s_folders(script, version, run, tmp_path, plainrl):

@@ -200,15 +200,19 @@ def test_a_file_that_samples_otherwise_is_refused(plainrl):
 @pytest.mark.parametrize("name", sorted(x.stem for x in ROOT.glob("recipes/*.patch")))
 def test_a_recipe_is_exported(plainrl, name):
     refresh.apply(ROOT / f"recipes/{name}.patch", Path("mine.py"))
-    flags = game("Sight" if name == "ppo_dict" else "Picture")
-    if name.startswith("dqn"):
-        expected = train(DQN, *game("Walk"), source="mine.py")
-    else:
-        expected = train(PPO, *flags, *LIKELIEST, source="mine.py")
+    script, *flags = {
+        "dqn_quantile": (DQN, *game("Walk")),
+        "ppo_continuous": (PPO, *game("Wheel"), *LIKELIEST),
+        "ppo_dict": (PPO, *game("Sight"), *LIKELIEST),
+        "pqn_atari": (PPO, *game("Picture"), "--precision", "float32"),
+        "sac_her": (SAC, *game("Goal")),
+    }.get(name, (PPO, *game("Picture"), *LIKELIEST))
+    expected = train(script, *flags, source="mine.py")
     plainrl("export", "run")
     policy = load_policy("run")
     assert played(policy, policy.make_env()) == pytest.approx(expected)
-    if name != "ppo_dict":
+    assert policy.recipe.needs_script == (name in ("ppo_dict", "ppo_continuous"))
+    if not policy.recipe.needs_script:
         assert play_onnx.returns("run/policy.onnx", SEEDS) == pytest.approx(expected)
 
 

@@ -69,7 +69,7 @@ def test_a_task_with_no_goals_or_no_judge_is_refused(her, monkeypatch):
 def test_hindsight_finds_a_goal_that_chance_seldom_does(her, tmp_path):
     flags = "--env-id tests.games:Reach-v0 --total-timesteps 5000 --learning-starts 500 --gamma 0.8"
     flags += " --final-gamma None --critic-sizes 64 64 --actor-sizes 64 --batch-size 128"
-    flags += " --train-frequency 2 --learning-rate 3e-3"
+    flags += " --train-frequency 2 --learning-rate 3e-3 --alpha 0.01"
     assert learned(her, tmp_path / "her", flags) > 0.8
     assert learned(SAC.module, tmp_path / "plain", flags) < 0.5
 
