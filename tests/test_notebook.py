@@ -49,8 +49,8 @@ def test_the_notebook_runs_from_top_to_bottom_in_a_clone(tmp_path, monkeypatch):
     assert sum("<video" in data.get("text/html", "") for data in shown) == 1
     assert sum("image/png" in data for data in shown) == 2
     assert "my_idea.py: 12 passed\n" in printed
-    assert "huber_loss" in (clone / "my_idea.py").read_text()
-    assert {"dqn_factory", "my_idea"} <= {row[0] for row in table_rows(printed)}
+    assert "nn.ReLU()" in (clone / "my_idea.py").read_text()
+    assert {"ppo_vector", "my_idea"} <= {row[0] for row in table_rows(printed)}
 
 
 CELLS = [

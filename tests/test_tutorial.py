@@ -18,7 +18,7 @@ from tests.test_watch import screen  # noqa: F401  (a fixture)
 @pytest.mark.slow
 def test_the_tutorial_goes_from_cartpole_to_a_deployed_policy(tmp_path, screen):  # noqa: F811
     page, printed = (ROOT / "docs/tutorial.md").read_text(), []
-    shutil.copy(ROOT / "trpo_mpi.py", tmp_path)  # a copy runs from any folder
+    shutil.copy(ROOT / "ppo_vector.py", tmp_path)  # a copy runs from any folder
     for name, code in re.findall(r"Save this as `(\S+)`.*\n\n```python\n([^`]*)```", page):
         (tmp_path / name).write_text(code)
     env = os.environ | screen[0] | {"PYTHONPATH": ""}
