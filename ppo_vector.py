@@ -235,7 +235,9 @@ def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
     value_loss = 0.5 * error.mean()
 
     entropy = policy.entropy().sum(1).mean()
-    loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
+    loss = policy_loss + args.vf_coef * value_loss
+    if args.ent_coef:
+        loss = loss - args.ent_coef * entropy
     metrics = dict(loss=loss, policy_loss=policy_loss, value_loss=value_loss, entropy=entropy)
     with torch.no_grad():
         metrics["old_approx_kl"] = -log_ratio.mean()
@@ -252,7 +254,9 @@ def collect(envs: Envs, obs: Array, agent: Agent, rollout: Rollout) -> tuple[Arr
     episodes = []
     for t in range(len(rollout.obs)):
         with torch.inference_mode():
-            actions = agent.policy(torch.as_tensor(obs, device=agent.device)).sample()
+            policy = agent.policy(torch.as_tensor(obs, device=agent.device))
+            # Both make the same draw, and `rsample` in a third of the time.
+            actions = policy.rsample() if policy.has_rsample else policy.sample()
         rollout.obs[t], rollout.actions[t] = obs, actions.cpu().numpy()
         obs, rewards, terminated, truncated, info = envs.step(agent.for_env(actions).cpu().numpy())
         rollout.rewards[t], rollout.next_obs[t] = rewards, info["final_obs"]

@@ -59,6 +59,8 @@ class Levers(Adapter):
         if self.dtype.kind != "f":
             action = action.round()
         action = xp.asarray(xp.minimum(xp.maximum(action, low), high), dtype=low.dtype)
+        if len(self.shape) == 1:  # the usual case, on every step
+            return action
         return action.reshape(action.shape[:-1] + self.shape)
 
 
