@@ -104,6 +104,8 @@ class Checkout:
         shutil.copytree(ROOT / "recipes", folder / "recipes")
         for script in "ppo_atari.py", "dqn_factory.py", "sac_mujoco.py":
             shutil.copy(ROOT / script, folder)
+        for name in "pqn_atari", "ppo_continuous":  # they too touch the lines that are edited here
+            (folder / f"recipes/{name}.patch").unlink()
         subprocess.run(["git", "init", "-q"], cwd=folder, check=True)
 
     def commit(self):
@@ -129,7 +131,6 @@ class Checkout:
 
 def test_refreshing_carries_the_patches_over_several_commits_and_an_open_edit(made, tmp_path):
     checkout = Checkout(tmp_path)
-    (tmp_path / "recipes/pqn_atari.patch").unlink()  # it rewrites the line that is edited here
     edits = [("# a small network,", "# a tiny one,"), ("a tiny one", "a wee one")]
     edits.append(("\nimport ctypes\n", "\nimport abc\nimport ctypes\n"))
     for old, new in edits:
