@@ -1,13 +1,15 @@
 """The records of runs, and the agents that are made from runs."""
 
 import json
+import math
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from benchmarks import race, record, revive, slim, speed, yardsticks
+from benchmarks import race, record, revive, slim, sooner, speed, yardsticks
 from plainrl.records.runs import read_directory
 from tests.command import table_rows
 from tests.scripts import BDQ, DQN, HIVE, PPO, ROOT, TRPO, checkpoint
@@ -125,3 +127,21 @@ def test_the_timed_commands_leave_out_the_normalisers_that_their_peers_lack():
         assert not args.normalize_obs and not args.normalize_rewards and args.n_step == 1
     car = settings(PPO, "car-racing")
     assert car.async_envs and car.env_kwargs == {"continuous": False} and not car.normalize_obs
+
+
+def test_the_clock_of_a_race_stops_while_the_policy_is_judged(monkeypatch):
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr(sooner, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    judge, scores = sooner.Judge(sooner.TASKS["cartpole"], math.inf), iter([499, 500])
+
+    def play():
+        clock.now += 100
+        return next(scores)
+
+    with pytest.raises(sooner.Stop):
+        for step in range(1024, 9999, 1024):
+            clock.now += 3
+            judge.look(step, play)
+    assert judge.curve == [(2048, 6, 499), (4096, 12, 500)]
+    assert sooner.seconds_to(500, judge.curve) == 12
+    assert sooner.seconds_to(500, judge.curve[:1]) == math.inf
