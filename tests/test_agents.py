@@ -15,6 +15,7 @@ TRIALS = {
     "breakout": (500, 12),  # random play makes under two
     "cleaner": (10_000, 50),
     "hopper": (300, 500),
+    "hopper_sac": (300, 500),
     "lander": (1000, 200),
     "pong": (500, 0),  # random play is about ten points behind by then
     "qbert": (700, 400),  # random play makes about 150 in a whole game
