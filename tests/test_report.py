@@ -22,7 +22,7 @@ from plainrl.records.runs import RETURN, Run, read_directory, read_runs
 from plainrl.report import figure
 from plainrl.report.groups import form_groups, label_groups
 from tests.command import table_rows
-from tests.scripts import ROOT, SCRIPTS, events
+from tests.scripts import ROOT, events
 
 
 def write_events(path, start, points, tag=RETURN, resumed_at=0):
@@ -402,14 +402,16 @@ def test_unfinished_duplicate_and_unreadable_runs_are_listed_and_not_counted(pla
 
 
 def test_runs_of_the_first_release_are_read_as_tensorboard_reads_them(plainrl):
-    for script in SCRIPTS:
-        with zipfile.ZipFile(ROOT / f"tests/fixtures/format_1/{script}.zip") as archive:
-            archive.extractall(run := Path("runs", script.name))
+    stored = sorted(ROOT.glob("tests/fixtures/format_1/*.zip"))
+    assert len(stored) == 5
+    for path in stored:
+        with zipfile.ZipFile(path) as archive:
+            archive.extractall(run := Path("runs", path.stem))
         theirs = events(run)
         for tag, ours in read_scalars(run, theirs.Tags()["scalars"]).items():
             assert ours[:, ::2].tolist() == [[e.step, e.value] for e in theirs.Scalars(tag)]
         assert RETURN in read_scalars(run, [RETURN])
-    assert sorted(label.split()[0] for label in labels(plainrl)) == sorted(map(str, SCRIPTS))
+    assert sorted(label.split()[0] for label in labels(plainrl)) == [path.stem for path in stored]
 
 
 @pytest.mark.parametrize(
