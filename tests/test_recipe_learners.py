@@ -105,7 +105,7 @@ def test_play_starts_round_zero_where_that_is_in_bounds(continuous):
     levers = spaces.Box(np.float32([-1, 0, -1, 10]), np.float32([1, 1, 3, 50]))
     env_id = quiz(screen, levers, [screen.low], lambda *_: 0)
     _, agent, _, obs = collected(continuous, "--env-id", env_id)
-    assert agent.act(obs)[0].tolist() == pytest.approx([0, 0, 0, 30], abs=0.01)
+    assert agent.act(obs, sample=False)[0].tolist() == pytest.approx([0, 0, 0, 30], abs=0.01)
 
 
 def test_buttons_are_sent_back_to_the_plain_script(continuous):
